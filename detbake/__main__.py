@@ -1,0 +1,3 @@
+from detbake.cli import main
+
+main()

@@ -1,0 +1,40 @@
+"""The `detbake` command. Each subcommand imports its machinery only when it runs, which keeps `--help` instant."""
+
+from typing import Annotated
+
+import typer
+
+from detbake import __version__
+from detbake.cli import build, demo, export, inspect, predict
+from detbake.cli.terminal import reported
+
+app = typer.Typer(
+    help="Turn a trained detector into one checked ONNX file and a TensorRT engine.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (demo.demo, export.export, build.build, predict.predict, inspect.inspect):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"detbake {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    context: typer.Context,
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks and detailed logs.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    context.with_resource(reported(debug))
+
+
+def main() -> None:
+    app(prog_name="detbake")

@@ -1,0 +1,93 @@
+"""`detbake export`"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from detbake.cli.summary import describe_artifact
+from detbake.cli.terminal import print_fields
+from detbake.core.errors import InputError
+from detbake.core.spec import InputType, NmsChoice, Precision
+
+
+def export(
+    checkpoint: Annotated[Path, Argument(help="A YOLOv5, v7, v8, 11, YOLOX, RetinaNet or FCOS checkpoint.")],
+    output: Annotated[Path, Option("-o", "--output", help="MODEL.onnx, or MODEL.engine to write both.")],
+    family: Annotated[str | None, Option(help="Only where the file cannot tell, as for yolox-legacy.")] = None,
+    names: Annotated[Path | None, Option(help="Class names: one a line, or a YAML or JSON file.")] = None,
+    size: Annotated[str | None, Option(help="640, or HEIGHTxWIDTH.  [default: the checkpoint's]")] = None,
+    dynamic_size: Annotated[bool, Option("--dynamic-size", help="Accept any multiple of the stride.")] = False,
+    batch: Annotated[str, Option(metavar="N|dynamic", help="Pictures in one run.")] = "1",
+    conf: Annotated[float, Option(help="The lowest score to keep.")] = 0.25,
+    iou: Annotated[float | None, Option(help="Overlap at which a box is dropped.  [default: the family's]")] = None,
+    max_det: Annotated[int, Option(help="The most detections in one picture.")] = 300,
+    multi_label: Annotated[
+        bool | None, Option("--multi-label/--best-class", help="Labels for each box.  [default: the family's]")
+    ] = None,
+    agnostic: Annotated[bool, Option("--agnostic", help="Suppress across classes.")] = False,
+    max_candidates: Annotated[int | None, Option(help="Box-class pairs that enter NMS, up to 3840.")] = None,
+    precision: Annotated[Precision, Option(help="Of the network; decode and NMS stay in fp32.")] = "fp32",
+    calib: Annotated[Path | None, Option(help="A folder of unlabelled photos; int8 needs it.")] = None,
+    min_agreement: Annotated[
+        float | None, Option(help="Fail unless int8 agrees this well with fp32, from 0 to 100.  [default: 85]")
+    ] = None,
+    nms: Annotated[NmsChoice, Option(help="The form of NMS in the graph.")] = "auto",
+    input: Annotated[InputType, Option(help="uint8 RGB [B,H,W,3], or upstream's float [B,3,H,W].")] = "uint8",
+) -> None:
+    """Export a checkpoint to one checked ONNX file, from pixels to final boxes.
+
+    \b
+    detbake export best.pt -o best.onnx
+    detbake export best.pt -o best.engine --precision fp16
+    detbake export best.pt -o best.onnx --precision int8 --calib photos/
+    """
+    from detbake.deploy.build import build_engine
+    from detbake.deploy.engine_files import is_engine
+    from detbake.export.pipeline import export_onnx
+
+    onnx = _onnx_beside(output) if is_engine(output) else output
+    metadata = export_onnx(
+        checkpoint,
+        onnx,
+        family=family,
+        names=names,
+        size=size,
+        dynamic_size=dynamic_size,
+        batch=_parse_batch(batch),
+        conf=conf,
+        iou=iou,
+        max_det=max_det,
+        multi_label=multi_label,
+        agnostic=agnostic,
+        max_candidates=max_candidates,
+        precision=precision,
+        calib=calib,
+        min_agreement=min_agreement,
+        nms=nms,
+        input=input,
+    )
+    if is_engine(output):
+        metadata = build_engine(onnx, output)
+    print_fields({"wrote": ", ".join(map(str, dict.fromkeys([onnx, output]))), **describe_artifact(metadata)})
+
+
+def _parse_batch(text: str) -> int | Literal["dynamic"]:
+    if text != "dynamic" and not (text.isdecimal() and len(text) < 10):
+        raise InputError(f"--batch takes a number or dynamic; got {text!r}")
+    return "dynamic" if text == "dynamic" else int(text)
+
+
+def _onnx_beside(engine: Path) -> Path:
+    """Where the engine's ONNX file goes. The user did not name it, so it may replace only one of ours."""
+    from detbake.deploy.build import installed_target
+    from detbake.plugins.artifact import read_artifact
+
+    installed_target()  # without a TensorRT, fail before the export instead of after it
+    onnx = engine.with_suffix(".onnx")
+    try:
+        if onnx.exists():
+            read_artifact(onnx)
+    except InputError as error:
+        raise InputError(f"exporting {engine} also writes {onnx}, which is not detbake's; move it first") from error
+    return onnx

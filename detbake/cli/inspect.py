@@ -1,0 +1,66 @@
+"""`detbake inspect`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from detbake.cli.summary import describe_artifact, describe_classes, describe_preprocess, describe_thresholds
+from detbake.cli.terminal import print_fields
+from detbake.core.metadata import Metadata
+from detbake.core.spec import format_size
+
+
+def inspect(
+    file: Annotated[Path, Argument(help="A checkpoint, an ONNX file or an engine.")],
+    metadata: Annotated[Path | None, Option(help="For an engine from trtexec: its JSON or its ONNX file.")] = None,
+) -> None:
+    """Summarise a checkpoint, an ONNX file or an engine."""
+    from detbake.deploy.engine_files import is_engine, read_engine
+
+    if is_engine(file):
+        fields = describe_artifact(read_engine(file, metadata)[1])
+    else:
+        fields = _onnx_fields(file) if file.suffix.lower() == ".onnx" else _checkpoint_fields(file)
+    print_fields({"file": f"{file}, {file.stat().st_size / 2**20:.1f} MiB", **fields})
+
+
+def _onnx_fields(path: Path) -> dict[str, str]:
+    import onnx
+
+    from detbake.plugins.artifact import find_metadata, parse_onnx
+
+    def describe(values: Any) -> str:
+        return "; ".join(f"{value.name} {onnx.helper.printable_type(value.type)}" for value in values)
+
+    model = parse_onnx(path)
+    text = find_metadata(model)
+    foreign = {"metadata": "none; detbake did not export this file", "inputs": describe(model.graph.input)}
+    opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
+    return {
+        **(describe_artifact(Metadata.from_json(text, path)) if text else foreign),
+        "outputs": describe(model.graph.output),
+        "graph": f"{len(model.graph.node)} nodes, opset {opset}, IR version {model.ir_version}",
+    }
+
+
+def _checkpoint_fields(path: Path) -> dict[str, str]:
+    from detbake.models.loading import load_checkpoint
+
+    loaded = load_checkpoint(path)
+    model = loaded.model
+    fields = {
+        "family": loaded.family,
+        "weights": loaded.weights,
+        "parameters": f"{sum(parameter.numel() for parameter in model.network.parameters()):,}",
+        "classes": describe_classes(loaded.class_names),
+        "size": f"{format_size(model.size)}, or any multiple of {model.stride}",
+        "strides": ", ".join(map(str, model.decoder.strides)),
+        "anchors": "none",
+        "preprocess": describe_preprocess(model.preprocess),
+        "nms": describe_thresholds(model.nms),
+    }
+    if model.decoder.is_anchor_based:
+        levels = (" ".join(f"{width:g}x{height:g}" for width, height in level) for level in model.decoder.anchors)
+        fields["anchors"] = f"{'; '.join(levels)} (width x height)"
+    return fields | ({"assumes": "; ".join(model.assumptions)} if model.assumptions else {})

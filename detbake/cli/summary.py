@@ -1,0 +1,55 @@
+"""Artifacts and results in a few lines, for people."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from detbake.core.metadata import Metadata
+from detbake.core.spec import NmsSettings, Preprocess, format_size
+
+if TYPE_CHECKING:
+    from detbake.core.detections import Detections
+
+
+def describe_classes(names: Sequence[str]) -> str:
+    return f"{len(names)}: {', '.join(names[:8])}{', ...' if len(names) > 8 else ''}"
+
+
+def describe_preprocess(rule: Preprocess) -> str:
+    scaling = "0 to 255" if rule.divisor == 1 else f"divided by {rule.divisor:g}"
+    shift = f", mean {rule.mean}, std {rule.std}" if any(rule.mean) else ""
+    return f"fit and pad with {rule.pad}, {rule.placement.replace('_', ' ')}; {rule.color.upper()}, {scaling}{shift}"
+
+
+def describe_thresholds(nms: NmsSettings) -> str:
+    labels = "multi-label" if nms.multi_label else "best class"
+    scope = "across classes" if nms.agnostic else "per class"
+    return f"conf {nms.conf:g}, IoU {nms.iou:g} {scope}, {labels}, at most {nms.max_det}"
+
+
+def describe_artifact(metadata: Metadata) -> dict[str, str]:
+    size = ("height", "width") if metadata.dynamic_size else metadata.size
+    shape = ", ".join(map(str, metadata.input_shape(metadata.batch or "batch", *size)))
+    usual = f", {format_size(metadata.size)} unless told" if metadata.dynamic_size else ""
+    origin = metadata.origin
+    fields = {
+        "family": metadata.family,
+        "classes": describe_classes(metadata.class_names),
+        "input": f"{metadata.input} [{shape}]{usual}",
+        "preprocess": describe_preprocess(metadata.preprocess),
+        "precision": metadata.precision,
+        "nms": f"{metadata.nms_form}; {describe_thresholds(metadata.nms)}",
+        "origin": f"{origin.checkpoint} ({origin.weights}), SHA-256 {origin.sha256[:12]}, by detbake {origin.detbake}",
+    }
+    if quantization := metadata.quantization:
+        fields["int8"] = quantization.describe()
+    if engine := metadata.engine:
+        fields["engine"] = f"{engine.tensorrt}, TF32 {'on' if engine.tf32 else 'off'}"
+        bounds = vars(engine.profile).items()
+        fields["profile"] = ", ".join(f"{bound} {extent[0]} of {format_size(extent[1:])}" for bound, extent in bounds)
+    return fields
+
+
+def describe_detections(found: "Detections") -> str:
+    counts = Counter(found.class_names).most_common()
+    return f"{found.source}: {', '.join(f'{count} {name}' for name, count in counts) or 'nothing'}"

@@ -1,0 +1,68 @@
+"""Results go to standard output; messages, progress and errors go to standard error."""
+
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+
+from detbake.core import progress
+from detbake.core.errors import DetbakeError
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time: a progress bar swaps the stream in order to keep lines above itself.
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        print(f"{level}{record.getMessage()}", file=sys.stderr)
+
+
+@contextmanager
+def reported(debug: bool) -> Iterator[None]:
+    """Show logs and progress, and turn our errors into one line and an exit status."""
+    log, handler = logging.getLogger("detbake"), _Handler()
+    log.setLevel(logging.DEBUG if debug else logging.INFO)
+    log.addHandler(handler)
+    try:
+        with _progress_bars() if sys.stderr.isatty() else nullcontext():
+            yield
+    except DetbakeError as error:
+        if debug:
+            raise
+        log.error("%s", error)
+        raise SystemExit(error.exit_status) from None
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
+def _progress_bars() -> Iterator[None]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty())
+    tasks: dict[str, TaskID] = {}
+
+    def show(title: str, done: int, total: int | None) -> None:
+        if done != total:
+            if title not in tasks:
+                tasks[title] = bars.add_task(title, total=total)
+                bars.start()
+            bars.update(tasks[title], completed=done)
+        elif title in tasks:
+            bars.remove_task(tasks.pop(title))
+            if not tasks:
+                bars.stop()
+
+    token = progress.listener.set(show)
+    try:
+        yield
+    finally:
+        progress.listener.reset(token)
+        bars.stop()
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    width = max(map(len, fields))
+    for name, value in fields.items():
+        print(f"{name:{width}}  {value}")

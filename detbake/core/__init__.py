@@ -1,0 +1,1 @@
+"""Descriptions, results and geometry that every other package shares. NumPy only."""

@@ -1,0 +1,74 @@
+"""Reading inputs with clear errors, and replacing outputs all at once or not at all."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from detbake.core.errors import DetbakeError, InputError
+
+PathLike = str | os.PathLike[str]
+
+
+def open_input(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_input(path: Path) -> bytes:
+    with open_input(path) as file:
+        return file.read()
+
+
+def file_sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open_input(path) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def require_writable(output: Path, *inputs: Path) -> None:
+    """Refuse, before any long work, an output that cannot be written or that is one of the inputs."""
+    if output.is_dir():
+        raise InputError(f"the output {output} is a folder; name a file")
+    if output.exists() and any(source.exists() and output.samefile(source) for source in inputs):
+        raise InputError(f"the output {output} would overwrite an input; choose another name")
+    folder = next(parent for parent in output.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write {output}: {folder} is not a writable folder")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` only if the block ends without an error."""
+    target = path.resolve()
+    if path.exists() and not path.is_file():  # /dev/stdout or a pipe: renaming over it would destroy it
+        yield path
+        return
+    scratch = target.with_name(f".detbake-{secrets.token_hex(6)}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        scratch.replace(target)
+    except OSError as error:
+        raise DetbakeError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        if scratch.exists():
+            scratch.unlink()
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """Replace several files, none of them before all are safely on disk."""
+    with ExitStack() as stack:
+        for path, data in contents.items():
+            with stack.enter_context(replacing(path)).open("wb") as file:
+                file.write(data)
+                file.flush()
+                if path.is_file():
+                    os.fsync(file.fileno())

@@ -1,0 +1,49 @@
+"""Where a picture lands in the network's input, and how boxes find their way back."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from detbake.core.spec import Preprocess, Size
+
+
+@dataclass(frozen=True)
+class Placement:
+    original: Size
+    resized: Size
+    top: int
+    left: int
+    gain: tuple[float, float]
+    """x, y: network pixels for each original pixel."""
+    shift: tuple[float, float]
+    """x, y: the picture's corner, in network pixels."""
+
+    def restore(self, boxes: np.ndarray) -> np.ndarray:
+        """Map [N, 4] corners from network-input pixels to float32 pixels of the original, clipped to it."""
+        height, width = self.original
+        corners = (boxes.reshape(-1, 2, 2) - self.shift) / self.gain
+        return corners.clip(0, (width, height)).reshape(-1, 4).astype(np.float32)
+
+
+def place(original: Size, canvas: Size, rule: Preprocess) -> Placement:
+    scale = min(canvas[0] / original[0], canvas[1] / original[1])
+    height, width = (
+        max(1, round(side * scale) if rule.rounding == "nearest" else int(side * scale)) for side in original
+    )
+    share = 0.5 if rule.placement == "center" else 0.0
+    top, left = int((canvas[0] - height) * share), int((canvas[1] - width) * share)
+    if rule.restore == "exact":
+        gain, shift = (width / original[1], height / original[0]), (float(left), float(top))
+    else:
+        gain = (scale, scale)
+        shift = ((canvas[1] - original[1] * scale) * share, (canvas[0] - original[0] * scale) * share)
+    return Placement(original, (height, width), top, left, gain, shift)
+
+
+def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """IoU [N, M] of corner boxes [N, 4] and [M, 4], in their own precision. Boxes that share no area give 0."""
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    shared = sides.clip(min=0).prod(axis=2)
+    first_area, second_area = ((boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (first, second))
+    union = first_area[:, None] + second_area - shared
+    return np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0)

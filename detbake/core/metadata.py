@@ -1,0 +1,163 @@
+"""The versioned description that travels inside an ONNX file and beside an engine."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from detbake.core.errors import InputError
+from detbake.core.spec import (
+    InputType,
+    NmsForm,
+    NmsSettings,
+    Precision,
+    Preprocess,
+    Size,
+    parse_size,
+    require_choice,
+)
+
+METADATA_KEY = "detbake"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    checkpoint: str
+    """The file's name, without its folder."""
+    sha256: str
+    weights: str
+    """The checkpoint entry that was used, such as "ema"."""
+    detbake: str
+    torch: str
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """How well one model repeats another's detections on the same photos."""
+
+    photos: int
+    detections: int
+    """The reference's."""
+    agreement: float
+    """AP50-95 with the reference's detections as the labels, from 0 to 100."""
+    agreement_error: float
+    """Its standard error."""
+    score_drift: float
+    """The mean change in the score of a detection that both have."""
+    recall: float
+    """The share of the reference's detections that stay above the deployed threshold."""
+
+    def describe(self) -> str:
+        return (
+            f"agreement {self.agreement:.1f} +/- {self.agreement_error:.1f}, score drift {self.score_drift:+.3f}, "
+            f"recall {self.recall:.0%} on {self.detections} detections in {self.photos} held-out photos"
+        )
+
+
+@dataclass(frozen=True)
+class Quantization:
+    photos: int
+    """Used for fitting."""
+    int8_share: float
+    """Of the convolutions' multiply-adds, from 0 to 1."""
+    boundaries: int
+    """Convolutions whose output is read by one of the other precision."""
+    rescaled_tensors: int
+    """Tensors with a scale of their own inside a concatenation, or with a multiplication before their Q."""
+    float_layers: tuple[str, ...]
+    sensitivity: dict[str, float]
+    """Each convolution's share of the error that quantizing all of them would cause."""
+    fidelity: Fidelity | None = None
+    """None if the held-out photos held no detections."""
+
+    def describe(self) -> str:
+        layout = f"{self.int8_share:.1%} of multiply-adds, {self.boundaries} INT8-to-float boundaries"
+        return f"{layout}; {self.fidelity.describe() if self.fidelity else 'accuracy not measured'}"
+
+
+@dataclass(frozen=True)
+class ShapeProfile:
+    """Batch, height and width that an engine accepts at least, is tuned for, and accepts at most."""
+
+    min: tuple[int, int, int]
+    opt: tuple[int, int, int]
+    max: tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    tensorrt: str
+    """Such as "TensorRT 10.3.0" or "TensorRT-RTX 1.7.1"."""
+    profile: ShapeProfile
+    tf32: bool
+    onnx: str
+    """The name of the file that it was built from."""
+    sha256: str | None = None
+    """Of the plan; None if that is built elsewhere."""
+
+
+@dataclass(frozen=True)
+class Metadata:
+    family: str
+    class_names: tuple[str, ...]
+    size: Size
+    stride: int
+    dynamic_size: bool
+    batch: int | None
+    """None for a dynamic batch."""
+    input: InputType
+    precision: Precision
+    preprocess: Preprocess
+    nms_form: NmsForm
+    nms: NmsSettings
+    origin: Origin
+    quantization: Quantization | None = None
+    engine: EngineInfo | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("input", self.input, InputType)
+        require_choice("precision", self.precision, Precision)
+        require_choice("nms", self.nms_form, NmsForm)
+        parse_size(self.size, self.stride)
+
+    def input_shape(self, batch: Any, height: Any, width: Any) -> tuple[Any, ...]:
+        """The shape of `images`; the extents may be numbers or names."""
+        return (batch, height, width, 3) if self.input == "uint8" else (batch, 3, height, width)
+
+    def to_json(self, indent: int | None = None) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, ensure_ascii=False, indent=indent)
+
+    @classmethod
+    def from_json(cls, text: str | bytes, source: object) -> "Metadata":
+        """`source` names the file in errors."""
+        try:
+            fields = json.loads(text, object_hook=_lists_to_tuples)
+            version = fields.pop("version")
+            if version > FORMAT_VERSION:
+                raise InputError(
+                    f"{source} has metadata version {version}, and this detbake reads up to {FORMAT_VERSION}; "
+                    "upgrade detbake"
+                )
+            return _build(cls, fields)
+        except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+            raise InputError(f"{source} does not hold valid detbake metadata: {error!r}") from error
+
+
+_SECTIONS = {
+    "preprocess": Preprocess,
+    "nms": NmsSettings,
+    "origin": Origin,
+    "quantization": Quantization,
+    "fidelity": Fidelity,
+    "engine": EngineInfo,
+    "profile": ShapeProfile,
+}
+
+
+def _build(kind: Any, fields: dict[str, Any]) -> Any:
+    sections = {name: _build(_SECTIONS[name], value) for name, value in fields.items() if name in _SECTIONS and value}
+    return kind(**(fields | sections))
+
+
+def _lists_to_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

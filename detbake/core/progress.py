@@ -1,0 +1,26 @@
+"""Long work reports here; whoever owns the terminal decides whether and how to show it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextvars import ContextVar
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+Listener = Callable[[str, int, int | None], None]
+"""Takes a task's title, the steps done, and the total. A task ends when the two are equal."""
+
+listener: ContextVar[Listener] = ContextVar("progress listener", default=lambda title, done, total: None)
+
+
+def track(items: Iterable[Item], title: str, total: int | None = None) -> Iterator[Item]:
+    report = listener.get()
+    total = len(items) if isinstance(items, Sized) else total
+    done = 0
+    report(title, done, total)
+    try:
+        for item in items:
+            yield item
+            done += 1
+            report(title, done, total)
+    finally:
+        report(title, done, done)

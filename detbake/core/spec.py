@@ -1,0 +1,111 @@
+"""What a detector expects before its network, and does after it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from detbake.core.errors import InputError
+
+Precision = Literal["fp32", "fp16", "int8"]
+NmsForm = Literal["plugin", "onnx", "static", "none"]
+NmsChoice = Literal["auto", "plugin", "onnx", "static", "none"]
+InputType = Literal["uint8", "float"]
+Color = Literal["rgb", "bgr"]
+Device = Literal["auto", "cpu", "cuda"]
+
+Size = tuple[int, int]
+"""Height, width."""
+SizeLike = int | str | Size
+
+INPUT_NAME = "images"
+OUTPUT_NAMES = ("num_dets", "det_boxes", "det_scores", "det_classes")
+CANDIDATE_NAMES = ("boxes", "scores")
+"""What goes into NMS: float32 [B, K, 4] corners in network-input pixels, and float32 [B, K, classes]."""
+
+MAX_CANDIDATES = 3840
+"""The largest K that TensorRT's TopK accepts."""
+MAX_SIDE = 8192
+MAX_BATCH = 1024
+
+
+def require_choice(option: str, value: Any, choices: Any) -> None:
+    """Refuse a value that is not a member of the Literal type `choices`."""
+    if value not in get_args(choices):
+        raise InputError(f"{option} must be one of {', '.join(get_args(choices))}; got {value!r}")
+
+
+def require_count(option: str, value: Any, highest: int) -> None:
+    if not isinstance(value, int) or not 1 <= value <= highest:
+        raise InputError(f"{option} must be a whole number from 1 to {highest}; got {value!r}")
+
+
+def require_score(option: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise InputError(f"{option} must be from 0 to 1; got {value}")
+
+
+def parse_size(size: SizeLike, stride: int) -> Size:
+    """Read 640, "384x640" or (384, 640) as height and width, both multiples of `stride`."""
+    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
+    match = re.fullmatch(r"(\d{1,9})(?:[xX](\d{1,9}))?", text.strip())
+    if not match:
+        raise InputError(f"a size is one number or HEIGHTxWIDTH, such as 640 or 384x640; got {text!r}")
+    height, width = int(match[1]), int(match[2] or match[1])
+    for side in (height, width):
+        require_count("each side of a size", side, MAX_SIDE)
+    if height % stride or width % stride:
+        fitting = (-(-height // stride) * stride, -(-width // stride) * stride)
+        raise InputError(f"size {text} is not a multiple of the model's stride, {stride}; use {format_size(fitting)}")
+    return height, width
+
+
+def format_size(size: Size) -> str:
+    return f"{size[0]}x{size[1]}"
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """How a picture becomes the network's input: scaled to fit, padded, then `(value / divisor - mean) / std`."""
+
+    rounding: Literal["nearest", "down"] = "nearest"
+    """How the scaled sides become whole pixels."""
+    placement: Literal["center", "top_left"] = "center"
+    restore: Literal["exact", "nominal"] = "exact"
+    """Boxes return to the picture through the whole-pixel sizes used, or through the unrounded scale and padding."""
+    pad: tuple[int, int, int] = (114, 114, 114)
+    """RGB, before normalisation."""
+    color: Color = "rgb"
+    """The channel order that the network takes, and that `mean` and `std` are in."""
+    divisor: float = 255.0
+    mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    std: tuple[float, float, float] = (1.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class NmsSettings:
+    """Greedy suppression as EfficientNMS defines it: keep at score >= `conf`, suppress at IoU >= `iou`."""
+
+    conf: float = 0.25
+    iou: float = 0.45
+    max_det: int = 300
+    multi_label: bool = False
+    agnostic: bool = False
+    max_candidates: int | None = None
+    """How many of an image's best box-class pairs enter NMS. None leaves it to `candidate_cap`."""
+
+    def __post_init__(self) -> None:
+        require_score("conf", self.conf)
+        if not 0 < self.iou <= 1:
+            raise InputError(f"iou must be above 0 and at most 1; got {self.iou}")
+        require_count("max_det", self.max_det, MAX_CANDIDATES)
+        if self.max_candidates is not None:
+            require_count("max_candidates", self.max_candidates, MAX_CANDIDATES)
+
+    def candidate_cap(self, form: NmsForm) -> int:
+        if self.max_candidates:
+            return self.max_candidates
+        # The static form's cost grows with the square of its cap, so it gets the largest only where the
+        # settings invite many candidates.
+        if form == "static" and self.conf >= 0.1 and self.max_det <= 300:
+            return 1024
+        return MAX_CANDIDATES

@@ -1,0 +1,1 @@
+"""Building engines and running artifacts. Never imports torch."""

@@ -1,0 +1,82 @@
+"""Running an ONNX artifact on onnxruntime."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from detbake.core.errors import DetbakeError, InputError
+from detbake.core.files import read_input
+from detbake.core.metadata import METADATA_KEY, Metadata
+from detbake.core.spec import INPUT_NAME, Color, Device, SizeLike
+from detbake.deploy.runner import Prepared, finish_outputs, input_size
+from detbake.images.prepare import as_input, letterbox
+from detbake.images.reading import Picture, read_picture
+from detbake.plugins.reference import NmsOutputs
+from detbake.plugins.session import cpu_session, cuda_session
+
+
+class OnnxRunner:
+    depth = 1
+
+    def __init__(self, path: Path, device: Device, conf: float | None, size: SizeLike | None) -> None:
+        self._session, self.description = _open(read_input(path), path, device)
+        text = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
+        self.metadata = Metadata.from_json(text, path) if text else _explain(path)
+        if conf is not None and conf < self.metadata.nms.conf:
+            self._lower_threshold(path, device, conf)
+        self.batch_size = self.metadata.batch or 1
+        self._size = input_size(self.metadata, size)
+
+    def _lower_threshold(self, path: Path, device: Device, conf: float) -> None:
+        from detbake.plugins.artifact import read_artifact, with_nms  # onnx is slow to import and rarely needed
+
+        settings = replace(self.metadata.nms, conf=conf)
+        if self.metadata.nms_form == "none":
+            self.metadata = replace(self.metadata, nms=settings)
+        else:
+            model, self.metadata = with_nms(*read_artifact(path), self.metadata.nms_form, settings)
+            self._session, self.description = _open(model.SerializeToString(), path, device)
+
+    def prepare(self, picture: Picture, color: Color | None) -> Prepared:
+        return Prepared(*letterbox(read_picture(picture, color), self._size, self.metadata.preprocess))
+
+    def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
+        return lambda: self._run([item.payload for item in batch])
+
+    def close(self) -> None:
+        del self._session
+
+    def _run(self, canvases: Sequence[np.ndarray]) -> NmsOutputs:
+        metadata = self.metadata
+        filled = [*canvases, *[canvases[-1]] * (self.batch_size - len(canvases))]
+        try:
+            outputs = self._session.run(None, {INPUT_NAME: as_input(np.stack(filled), metadata)})
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise DetbakeError(f"{self.description} failed: {error}") from error
+        return finish_outputs(outputs, metadata)
+
+
+def _open(model: bytes, path: Path, device: Device) -> tuple[ort.InferenceSession, str]:
+    name, reason = f"onnxruntime {ort.__version__}", ""
+    if device != "cpu":
+        try:
+            return cuda_session(model), f"{name} on CUDA"
+        except RuntimeError as error:
+            if device == "cuda":
+                raise DetbakeError(f"cannot run on CUDA: {error}") from error
+            reason = f" ({error})"
+    try:
+        return cpu_session(model), f"{name} on the CPU{reason}"
+    except Exception as error:
+        _explain(path)
+        raise InputError(f"{name} cannot load {path}: {error}") from error
+
+
+def _explain(path: Path) -> Metadata:
+    """Our own reader has the clear messages for files that are damaged or foreign."""
+    from detbake.plugins.artifact import read_artifact
+
+    return read_artifact(path)[1]

@@ -1,0 +1,61 @@
+"""What `Detector` needs of a runtime."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from detbake.core.errors import InputError
+from detbake.core.geometry import Placement
+from detbake.core.metadata import Metadata
+from detbake.core.spec import Size, SizeLike, format_size, parse_size
+from detbake.plugins.reference import NmsOutputs, efficient_nms
+
+
+@dataclass(frozen=True)
+class Prepared:
+    payload: Any
+    """The picture, in whatever form its runner wants it."""
+    placement: Placement
+
+
+class Runner(Protocol):
+    metadata: Metadata
+    description: str
+    """The runtime and the device, for people."""
+    batch_size: int
+    """The most pictures that one `submit` takes."""
+    depth: int
+    """How many submitted batches it pays to have under way at once."""
+
+    def prepare(self, picture: Any, color: Any) -> Prepared:
+        """The work on one picture that any thread may do. Afterwards the caller may reuse the picture's memory."""
+
+    def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
+        """Start a batch. The result waits for its outputs, which may have more rows than there were pictures."""
+
+    def close(self) -> None: ...
+
+
+def input_size(metadata: Metadata, requested: SizeLike | None) -> Size:
+    """The size that pictures are fitted into: the exported or, for an engine, the tuned one, unless another is asked."""
+    profile = metadata.engine.profile if metadata.engine else None
+    default = profile.opt[1:] if profile else metadata.size
+    size = default if requested is None else parse_size(requested, metadata.stride)
+    if size != default and not metadata.dynamic_size:
+        raise InputError(f"this model takes only {format_size(default)}; for other sizes, export with --dynamic-size")
+    if profile and not all(
+        low <= n <= high for low, n, high in zip(profile.min[1:], size, profile.max[1:], strict=True)
+    ):
+        sizes = f"{format_size(profile.min[1:])} to {format_size(profile.max[1:])}"
+        raise InputError(f"this engine takes {sizes}, not {format_size(size)}; rebuild with --min-size and --max-size")
+    return size
+
+
+def finish_outputs(outputs: Sequence[np.ndarray], metadata: Metadata) -> NmsOutputs:
+    """A graph without NMS gets it on the host."""
+    if metadata.nms_form == "none":
+        return efficient_nms(outputs[0], outputs[1], metadata.nms, metadata.nms.candidate_cap("none"))
+    counts, boxes, scores, classes = outputs
+    return counts, boxes, scores, classes

@@ -1,0 +1,136 @@
+"""The check that every export passes before it is written.
+
+Comparing final detections alone would pass any graph on a picture with no objects. So each stage is held to its own
+reference on values that always exist: raw heads, decoded candidates, and NMS over a crowd made from them.
+"""
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+import torch
+
+from detbake.core.errors import CheckError
+from detbake.core.metadata import Metadata
+from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES, Precision, Size
+from detbake.images.prepare import as_input, normalise
+from detbake.images.scenes import make_scene
+from detbake.models.model import Model
+from detbake.plugins.artifact import to_onnx
+from detbake.plugins.reference import efficient_nms
+from detbake.plugins.session import cpu_session
+
+HEAD_TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.5}
+"""A head's RMS error over its own spread. Rounding gives about 1e-6, 2e-3 and 5e-2; unrelated values give over 1.
+
+INT8's accuracy is judged on photos elsewhere. Here it only has to be the same network.
+"""
+_BOX_TOLERANCE = 0.01
+"""Pixels, plus 1e-4 of the box's extent: decode is FP32 on both sides, so only exp and sigmoid may differ."""
+_SCORE_TOLERANCE = 1e-3
+"""onnxruntime's sigmoid is off by up to 1e-7, which a square root raises to 3e-4."""
+
+
+def probe_pictures(size: Size, count: int = 2) -> np.ndarray:
+    """uint8 RGB [count, H, W, 3], all different."""
+    return np.stack([make_scene(size, seed).pixels for seed in range(count)])
+
+
+def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, photos: np.ndarray | None = None) -> None:
+    """Raise CheckError, naming the stage, unless `exported` computes what `model` does.
+
+    `photos` are uint8 RGB [2, H, W, 3] of the network's size, to use in place of generated pictures.
+    """
+    try:
+        onnx.checker.check_model(exported)
+    except onnx.checker.ValidationError as error:
+        raise CheckError(f"the exported graph is not valid ONNX: {error}") from error
+    names = [*model.decoder.head_names, *CANDIDATE_NAMES]
+    session = cpu_session(_with_outputs(exported, names))
+    probes = [probe_pictures(metadata.size) if photos is None else photos]
+    if metadata.dynamic_size:  # a size that was not traced, with unequal changes so that swapped axes show
+        probes.append(np.pad(probes[0], ((0, 0), (0, metadata.stride), (0, 2 * metadata.stride), (0, 0)), "symmetric"))
+    for pictures in probes:
+        rows = np.arange(metadata.batch or 2) % len(pictures)
+        *heads, boxes, scores = session.run(names, {INPUT_NAME: as_input(pictures[rows], metadata)})
+        _check_network(heads, model, metadata, pictures[: len(rows)], rows)
+        # The last row is the one that an unrolled or mis-indexed batch gets wrong.
+        _check_decode([head[-1:] for head in heads], boxes[-1], scores[-1], model, pictures.shape[1:3])
+    if metadata.nms_form != "none":
+        _check_nms(exported, boxes, scores, metadata)
+
+
+def _with_outputs(exported: onnx.ModelProto, names: list[str]) -> bytes:
+    """Protobuf merges concatenated messages, so the weights need no second copy."""
+    present = {output.name for output in exported.graph.output}
+    extra = onnx.ModelProto()
+    extra.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
+    return exported.SerializeToString() + extra.SerializeToString()
+
+
+def head_error(got: np.ndarray, expected: np.ndarray) -> float:
+    """RMS error over the spread of the expected values; the floor is for heads that are all but constant."""
+    spread = max(expected.std(), 0.02 * np.abs(expected).mean(), 1e-3)
+    return float(np.sqrt(np.mean(np.square(got - expected, dtype=np.float64))) / spread)
+
+
+def _check_network(
+    heads: list[np.ndarray], model: Model, metadata: Metadata, pictures: np.ndarray, rows: np.ndarray
+) -> None:
+    references = model.network(torch.from_numpy(normalise(pictures, metadata.preprocess)))
+    tolerance = HEAD_TOLERANCE[metadata.precision]
+    for name, head, reference in zip(model.decoder.head_names, heads, references, strict=True):
+        expected = reference.numpy()[rows]
+        if head.shape != expected.shape:
+            raise CheckError(f"network check failed: {name} has shape {head.shape}, and {expected.shape} in PyTorch")
+        if not (error := head_error(head, expected)) <= tolerance:
+            raise CheckError(
+                f"network check failed: {name} differs from PyTorch by {error:.2g} of its spread, "
+                f"and {metadata.precision} allows {tolerance:g}"
+            )
+
+
+def _check_decode(heads: list[np.ndarray], boxes: np.ndarray, scores: np.ndarray, model: Model, size: Size) -> None:
+    """One picture's candidates against PyTorch's decode of every cell of the same heads."""
+    all_boxes, all_scores = (v[0].numpy() for v in model.decoder.decode_all(list(map(torch.from_numpy, heads)), size))
+    best, all_best = scores.max(axis=1), all_scores.max(axis=1)
+    live = np.flatnonzero(~(best < 0))
+    quota = model.decoder.pairs_per_level
+    # Where each level has a quota of pairs, only the cells that surely fit into one are sure to be the best overall.
+    count = min(len(all_best), len(best), max(1, quota // model.classes) if quota else len(best))
+    if not np.allclose(np.sort(best)[-count:], np.sort(all_best)[-count:], rtol=0, atol=_SCORE_TOLERANCE):
+        raise CheckError("decode check failed: the selected cells do not have PyTorch's best scores")
+    for row in live[np.linspace(0, len(live) - 1, 64).astype(int)]:
+        slack = _BOX_TOLERANCE + 1e-4 * np.abs(boxes[row]).max()
+        same_box = np.isclose(all_boxes, boxes[row], rtol=0, atol=slack).all(axis=1)
+        same_scores = (np.abs(all_scores[same_box] - scores[row]) <= _SCORE_TOLERANCE) | (scores[row] < 0)
+        if not same_scores.all(axis=1).any():
+            raise CheckError(f"decode check failed: no cell in PyTorch has box {boxes[row].tolist()} with its scores")
+
+
+def _check_nms(exported: onnx.ModelProto, boxes: np.ndarray, scores: np.ndarray, metadata: Metadata) -> None:
+    """The file's own NMS nodes against the reference, on clusters of boxes with scores around the threshold."""
+    graph = gs.import_onnx(exported)
+    tensors = graph.tensors()
+    graph.inputs = [tensors[name] for name in CANDIDATE_NAMES]
+    for tensor in graph.inputs:
+        tensor.inputs.clear()
+    crowd = _crowd(boxes.shape, scores.shape, metadata)
+    got = cpu_session(to_onnx(graph).SerializeToString()).run(None, dict(zip(CANDIDATE_NAMES, crowd, strict=True)))
+    expected = efficient_nms(*crowd, metadata.nms, metadata.nms.candidate_cap(metadata.nms_form))
+    for name, ours, theirs in zip(OUTPUT_NAMES, got, expected, strict=True):
+        if not np.array_equal(ours, theirs):
+            raise CheckError(f"NMS check failed: {name} differs from the reference")
+
+
+def _crowd(box_shape: tuple[int, ...], score_shape: tuple[int, ...], metadata: Metadata) -> list[np.ndarray]:
+    """Ten clusters of twelve boxes, apart from one another, so that no chain is deeper than the static form allows."""
+    rng = np.random.default_rng(0)
+    batch, cells, classes = score_shape
+    count = min(cells, 120)
+    boxes, scores = np.zeros(box_shape, np.float32), np.zeros(score_shape, np.float32) - 1
+    corners = np.arange(count)[:, None] % 10 * 400 + np.array([0, 0, 100, 100])
+    jitter = rng.uniform(-45, 45, (batch, count, 4)) * rng.uniform(0, 1, (batch, count, 1))
+    boxes[:, :count] = corners + jitter
+    labels = min(classes, 2)
+    scores[:, :count, -labels:] = rng.uniform(metadata.nms.conf - 0.2, 1.1, (batch, count, labels)).clip(max=1)
+    return [boxes, scores]

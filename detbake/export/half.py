@@ -1,0 +1,95 @@
+"""Writing FP16 into a network graph, around the tensors that would not survive it."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import torch
+from torch import Tensor
+
+from detbake.export.simulator import Simulator, execute
+from detbake.plugins.builder import Builder
+
+_LARGEST_SAFE = float(np.finfo(np.float16).max) / 8
+"""The margin is for pictures that drive a tensor harder than the measured ones did."""
+_SMALLEST_SAFE = float(np.finfo(np.float16).smallest_normal) * 16
+"""A tensor whose peak is below this has most of its values among the subnormals."""
+_FLOAT32_OPERANDS = {"Resize": (1, 2)}
+"""Operands whose type ONNX fixes."""
+
+
+def value_nodes(graph: gs.Graph) -> list[gs.Node]:
+    """The nodes that compute on pixel values, as opposed to shapes."""
+    carrying, nodes = {graph.inputs[0].name}, []
+    for node in graph.nodes:
+        if node.op != "Shape" and any(tensor.name in carrying for tensor in node.inputs):
+            nodes.append(node)
+            carrying.update(tensor.name for tensor in node.outputs)
+    return nodes
+
+
+@torch.no_grad()
+def find_fragile_nodes(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> set[str]:
+    """The names of nodes that read or write a tensor outside FP16's range, for any of float32 `inputs` [1, 3, H, W].
+
+    onnxruntime's CPU provider runs FP16 convolutions in FP32, so running the converted graph would show nothing.
+    """
+    peaks: dict[str, float] = {}
+
+    def measure(node: gs.Node, operands: list[Any]) -> list[Tensor]:
+        results = execute(node, operands)
+        for tensor, result in zip(node.outputs, results, strict=True):
+            low, high = result.amin(), result.amax()
+            peaks[tensor.name] = max(peaks.get(tensor.name, 0), -float(low), float(high))
+        return results
+
+    simulator = Simulator(graph)
+    for pixels in inputs:
+        simulator.run(pixels, measure)
+
+    def is_fragile(tensor: gs.Tensor, is_weight: bool) -> bool:
+        if isinstance(tensor, gs.Constant):
+            peak = float(np.abs(tensor.values).max(initial=0)) if tensor.dtype == np.float32 else 0
+            return peak > _LARGEST_SAFE or (is_weight and 0 < peak < _SMALLEST_SAFE)
+        peak = peaks.get(tensor.name, 0)
+        return peak > _LARGEST_SAFE or 0 < peak < _SMALLEST_SAFE
+
+    return {
+        node.name
+        for node in value_nodes(graph)
+        if any(is_fragile(tensor, index == 1) for index, tensor in enumerate([*node.inputs, *node.outputs]))
+    }
+
+
+def to_half(graph: gs.Graph, keep_float32: Collection[str]) -> gs.Graph:
+    """A copy that computes in FP16, but for the named nodes. Its input and outputs stay FP32."""
+    graph = graph.copy()
+    b = Builder(graph, "half")
+    converted: dict[tuple[str, type], gs.Tensor] = {}
+
+    def as_type(tensor: gs.Tensor, dtype: type) -> gs.Tensor:
+        if tensor.dtype not in (np.float16, np.float32) or tensor.dtype == dtype:
+            return tensor
+        if (tensor.name, dtype) not in converted:
+            is_constant = isinstance(tensor, gs.Constant)
+            converted[tensor.name, dtype] = (
+                gs.Constant(f"{tensor.name}.half", tensor.values.astype(dtype))
+                if is_constant
+                else b.cast(tensor, dtype)
+            )
+        return converted[tensor.name, dtype]
+
+    for node in value_nodes(graph):
+        dtype = np.float32 if node.name in keep_float32 else np.float16
+        fixed = _FLOAT32_OPERANDS.get(node.op, ())
+        node.inputs = [tensor if index in fixed else as_type(tensor, dtype) for index, tensor in enumerate(node.inputs)]
+        for output in node.outputs:
+            if output.dtype == np.float32 and node.op != "Cast":
+                output.dtype = np.dtype(dtype)
+
+    for index, head in enumerate(graph.outputs):
+        if head.dtype == np.float16:
+            graph.outputs[index] = wide = as_type(head, np.float32)
+            wide.name, head.name = head.name, f"{head.name}.half"
+    return graph.cleanup().toposort()

@@ -1,0 +1,151 @@
+"""Running a network graph in torch, node by node, so that any tensor can be measured, changed or differentiated."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from detbake.core.errors import InputError
+
+Visitor = Callable[[gs.Node, list[Any]], list[Tensor]]
+"""Computes a node's outputs from its inputs, usually by way of `execute`."""
+
+
+class Simulator:
+    """Runs on a GPU when torch has one."""
+
+    def __init__(self, graph: gs.Graph) -> None:
+        if unknown := sorted({node.op for node in graph.nodes} - _OPERATORS.keys()):
+            raise InputError(f"cannot lower the precision of a network that uses {', '.join(unknown)}; export in fp32")
+        self.graph = graph
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._constants = {
+            name: torch.tensor(tensor.values, device=self.device)
+            for name, tensor in graph.tensors().items()
+            if isinstance(tensor, gs.Constant)
+        }
+        self._last_reader = {tensor.name: node for node in graph.nodes for tensor in node.inputs}
+        for output in graph.outputs:
+            self._last_reader.pop(output.name, None)
+
+    def run(self, pixels: np.ndarray | Tensor, visit: Visitor) -> list[Tensor]:
+        """The heads for float32 `pixels` [B, 3, H, W]."""
+        first = torch.as_tensor(pixels).to(self.device, memory_format=torch.channels_last)
+        values = {**self._constants, self.graph.inputs[0].name: first}
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            for node in self.graph.nodes:
+                results = visit(node, [values.get(tensor.name) for tensor in node.inputs])
+                values.update(zip((tensor.name for tensor in node.outputs), results, strict=True))
+                for tensor in node.inputs:
+                    if self._last_reader.get(tensor.name) is node:
+                        values.pop(tensor.name, None)
+        return [values[output.name] for output in self.graph.outputs]
+
+
+def execute(node: gs.Node, inputs: Sequence[Any]) -> list[Tensor]:
+    result = _OPERATORS[node.op](*inputs, **node.attrs)
+    return [result] if isinstance(result, Tensor) else list(result)
+
+
+def _pad_sides(x: Tensor, pads: Sequence[int], value: float = 0) -> Tensor:
+    """ONNX lists every axis's start and then every end; torch lists both for each axis, the last axis first."""
+    starts, ends = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    return functional.pad(
+        x, [side for pair in zip(starts[::-1], ends[::-1], strict=True) for side in pair], value=value
+    )
+
+
+def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, pads: Sequence[int] = (0,) * 4, **at: Any) -> Tensor:
+    if pads[:2] != pads[2:]:
+        x, pads = _pad_sides(x, pads), (0, 0)
+    return functional.conv2d(
+        x, weight, bias, at.get("strides", 1), pads[:2], at.get("dilations", 1), at.get("group", 1)
+    )
+
+
+def _max_pool(x: Tensor, kernel_shape: list[int], pads: Sequence[int] = (0,) * 4, **at: Any) -> Tensor:
+    padded = _pad_sides(x, pads, -math.inf)
+    return functional.max_pool2d(
+        padded, kernel_shape, at.get("strides", 1), 0, at.get("dilations", 1), bool(at.get("ceil_mode"))
+    )
+
+
+def _resize(x: Tensor, roi: Any, scales: Any, sizes: Tensor | None = None, mode: str = "nearest", **at: Any) -> Tensor:
+    size = sizes.tolist() if sizes is not None else [int(n * s) for n, s in zip(x.shape, scales.tolist(), strict=True)]
+    corners = None if mode == "nearest" else at.get("coordinate_transformation_mode") == "align_corners"
+    return functional.interpolate(x, size[2:], mode=mode if mode == "nearest" else f"bi{mode}", align_corners=corners)
+
+
+def _slice(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None) -> Tensor:
+    index = [slice(None)] * x.ndim
+    for n, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        index[n if axes is None else int(axes[n])] = slice(start, end, 1 if steps is None else int(steps[n]))
+    return x[tuple(index)]
+
+
+def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
+    return x.reshape([x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(shape.tolist())])
+
+
+def _unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
+    return x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), axes.tolist()).shape)
+
+
+def _cast(x: Tensor, to: int, **at: Any) -> Tensor:
+    return x.to(getattr(torch, onnx.helper.tensor_dtype_to_np_dtype(to).name))
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
+
+
+def _batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, **at: Any) -> Tensor:
+    return functional.batch_norm(x, mean, variance, scale, bias, eps=at.get("epsilon", 1e-5))
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": torch.add,
+    "BatchNormalization": _batch_norm,
+    "Cast": _cast,
+    "Clip": torch.clamp,
+    "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "Conv": _conv,
+    "Div": _divide,
+    "Elu": lambda x, alpha=1.0: functional.elu(x, alpha),
+    "Gather": lambda x, indices, axis=0: x[(slice(None),) * (axis % x.ndim) + (indices,)],
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
+    "HardSwish": functional.hardswish,
+    "Identity": lambda x: x,
+    "InstanceNormalization": lambda x, w, b, epsilon=1e-5: functional.group_norm(x, x.shape[1], w, b, epsilon),
+    "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
+    "MatMul": torch.matmul,
+    "MaxPool": _max_pool,
+    "Mish": functional.mish,
+    "Mul": torch.mul,
+    "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
+    "Pad": lambda x, pads, value=None, mode="constant": _pad_sides(
+        x, pads.tolist(), 0 if value is None else value.item()
+    ),
+    "Relu": torch.relu,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], device=x.device),
+    "Sigmoid": torch.sigmoid,
+    "Slice": _slice,
+    "Softmax": lambda x, axis=-1: x.softmax(axis),
+    "Softplus": functional.softplus,
+    "Split": lambda x, sizes=None, axis=0, num_outputs=0: (
+        x.chunk(num_outputs, axis) if num_outputs else x.split(sizes.tolist(), axis)
+    ),
+    "Squeeze": lambda x, axes: x.squeeze(axes.tolist()),
+    "Sub": torch.sub,
+    "Tanh": torch.tanh,
+    "Transpose": lambda x, perm: x.permute(perm),
+    "Unsqueeze": _unsqueeze,
+}

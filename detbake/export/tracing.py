@@ -1,0 +1,95 @@
+"""Turning the network, and the decode after it, into two separate graphs.
+
+Kept apart, precision can be lowered in the first without any rule for telling where the second starts.
+"""
+
+import io
+import warnings
+from collections.abc import Sequence
+
+import onnx
+import onnx_graphsurgeon as gs
+import onnxslim
+import torch
+from torch import Tensor, nn
+
+from detbake.core.metadata import Metadata
+from detbake.core.spec import CANDIDATE_NAMES
+from detbake.models.decode import Decoder
+from detbake.models.model import Model
+from detbake.plugins.artifact import IR_VERSION
+
+PIXELS = "pixels"
+"""The network's float32 [B, 3, H, W] input."""
+BATCH, HEIGHT, WIDTH = "batch", "height", "width"
+
+
+def opset_for(metadata: Metadata) -> int:
+    """Q/DQ on FP16 needs 19. Others stay on 18, as onnxruntime's CUDA provider has lacked kernels for 19."""
+    return 19 if metadata.precision == "int8" else 18
+
+
+def trace_network(model: Model, metadata: Metadata) -> gs.Graph:
+    """`pixels` to raw heads. It takes a single picture whatever the batch, so that it can be measured cheaply."""
+    axes = ({} if metadata.batch == 1 else {0: BATCH}) | ({2: HEIGHT, 3: WIDTH} if metadata.dynamic_size else {})
+    example = torch.zeros(1, 3, *metadata.size)
+    return _trace(model.network, {PIXELS: example}, model.decoder.head_names, {PIXELS: axes}, opset_for(metadata))
+
+
+def trace_decode(model: Model, metadata: Metadata) -> gs.Graph:
+    """Raw heads, and for a dynamic size `pixels`, to the candidates `boxes` and `scores`."""
+    pixels = torch.zeros(1, 3, *metadata.size)
+    examples = {PIXELS: pixels, **dict(zip(model.decoder.head_names, model.network(pixels), strict=True))}
+    examples = {name: value.expand(metadata.batch or 1, -1, -1, -1) for name, value in examples.items()}
+    axes = {
+        name: ({} if metadata.batch else {0: BATCH})
+        | ({2: f"{name}_{HEIGHT}", 3: f"{name}_{WIDTH}"} if metadata.dynamic_size else {})
+        for name in examples
+    }
+    module = _Decode(model.decoder, metadata)
+    graph = _trace(module, examples, CANDIDATE_NAMES, axes, opset_for(metadata))
+    for output, example in zip(graph.outputs, module(*examples.values()), strict=True):
+        grows = metadata.dynamic_size and metadata.nms_form == "none"
+        output.shape = [metadata.batch or BATCH, "cells" if grows else example.shape[1], example.shape[2]]
+    return graph
+
+
+class _Decode(nn.Module):
+    def __init__(self, decoder: Decoder, metadata: Metadata) -> None:
+        super().__init__()
+        self.decoder, self.metadata = decoder, metadata
+
+    def forward(self, pixels: Tensor, *heads: Tensor) -> tuple[Tensor, Tensor]:
+        metadata = self.metadata
+        size = pixels.shape[2:] if metadata.dynamic_size else metadata.size
+        if metadata.nms_form == "none":
+            return self.decoder.decode_all(heads, size)
+        count = metadata.nms.candidate_cap(metadata.nms_form)
+        return self.decoder.decode_best(heads, size, count, metadata.dynamic_size)
+
+
+def _trace(
+    module: nn.Module,
+    examples: dict[str, Tensor],
+    outputs: Sequence[str],
+    axes: dict[str, dict[int, str]],
+    opset: int,
+) -> gs.Graph:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        # The tracer warns of its own deprecation, and of each channel count that it takes as constant.
+        warnings.simplefilter("ignore")
+        # The TorchScript exporter is several times faster than torch.export, and writes the opset that it is asked for.
+        torch.onnx.export(
+            module.eval(),
+            tuple(examples.values()),
+            buffer,  # type: ignore[arg-type]
+            input_names=list(examples),
+            output_names=list(outputs),
+            dynamic_axes=axes,
+            opset_version=opset,
+            dynamo=False,
+        )
+    traced = onnx.load_from_string(buffer.getvalue())
+    traced.ir_version = IR_VERSION
+    return gs.import_onnx(onnxslim.slim(traced))

@@ -1,0 +1,1 @@
+"""Finding, reading, resizing and drawing pictures, for export and deployment alike."""

@@ -1,0 +1,78 @@
+"""Finding the weights, and what was recorded about them, among all that a training run saves."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from detbake.core.errors import InputError
+from detbake.models.saved import SavedModule, is_module
+
+# In order of preference: averaged weights are the ones that training validated.
+_WEIGHT_ENTRIES = (
+    *("ema", "model_ema", "ema_model", "ema_state_dict", "state_dict_ema"),
+    *("model", "state_dict", "model_state_dict", "model_state", "module", "net"),
+)
+_WRAPPERS = ("module", "_orig_mod")
+_WRAPPER_PREFIX = re.compile(rf"^(?:(?:{'|'.join(_WRAPPERS)}|model)\.)+(?!\d)")
+_NAME_ENTRIES = ("names", "class_names", "classes", "categories")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    entry: str
+    """Where the weights were found, such as "ema"."""
+    tensors: dict[str, Tensor]
+    module: SavedModule | None
+    """The module tree, if the whole model was pickled."""
+    names: Any
+    """Class names as recorded: a list, a map from ids, or None."""
+    size: Any
+    """The training size as recorded: a number, a pair, or None."""
+
+
+def read_checkpoint(contents: Any) -> Checkpoint:
+    entry, weights = _find_weights(contents)
+    module = _unwrap(SavedModule(weights)) if is_module(weights) else None
+    state = module.state_dict() if module else weights
+    # n_averaged is the step counter of torch's own EMA wrapper.
+    tensors = {_WRAPPER_PREFIX.sub("", name): value for name, value in state.items() if name != "n_averaged"}
+    top = _fields(contents)
+    own = _fields(module.record) if module else {}
+    names = (record.get(key) for record in (own, top) for key in _NAME_ENTRIES)
+    settings = (top, _fields(top.get("train_args")), _fields(top.get("opt")), _fields(own.get("args")))
+    return Checkpoint(
+        entry=".".join(entry) or "the whole file",
+        tensors=tensors,
+        module=module,
+        names=next((value for value in names if isinstance(value, list | tuple | dict)), None),
+        size=next((record["imgsz"] for record in settings if record.get("imgsz")), None),
+    )
+
+
+def _fields(value: Any) -> dict[Any, Any]:
+    return value if isinstance(value, dict) else getattr(value, "__dict__", {})
+
+
+def _find_weights(value: Any, trail: tuple[str, ...] = ()) -> tuple[tuple[str, ...], Any]:
+    fields = _fields(value)
+    is_state = bool(fields) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in fields.items())
+    if is_module(value) or is_state:
+        return trail, value if is_module(value) else fields
+    for key in _WEIGHT_ENTRIES:
+        if _fields(fields.get(key)) and len(trail) < 4:
+            return _find_weights(fields[key], (*trail, key))
+    place = f"entry {'.'.join(trail)!r}" if trail else "it"
+    contents = (
+        f"its entries are {', '.join(map(str, list(fields)[:8]))}" if fields else f"it is a {type(value).__name__}"
+    )
+    raise InputError(f"{place} holds no model or state dict ({contents})")
+
+
+def _unwrap(module: SavedModule) -> SavedModule:
+    """See through DataParallel, torch.compile and EMA wrappers."""
+    children = module.children()
+    if len(children) == 1 and (name := next(iter(children))) in _WRAPPERS:
+        return _unwrap(SavedModule(children[name].record))
+    return module

@@ -1,0 +1,40 @@
+"""Class names, from a checkpoint or from the user's file."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from detbake.core.errors import InputError
+from detbake.core.files import read_input
+
+
+def read_names(path: Path) -> tuple[str, ...]:
+    """A text file with one name a line, or YAML or JSON holding a list or a map, by itself or under `names`."""
+    try:
+        text = read_input(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
+    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        lines = (line.strip() for line in text.splitlines())
+        return tuple(line for line in lines if line and not line.startswith("#"))
+    try:
+        # The base loader keeps every value as text, so that a class named "no" or "010" stays that.
+        contents = yaml.load(text.expandtabs(), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"cannot parse {path}: {' '.join(str(error).split())}") from error
+    return ordered_names(contents.get("names", contents) if isinstance(contents, dict) else contents, path)
+
+
+def ordered_names(names: Any, source: object) -> tuple[str, ...]:
+    """Put a list, or a map from ids 0 to n - 1, in class order."""
+    if isinstance(names, dict):
+        by_id = {str(key): name for key, name in names.items()}
+        if absent := [index for index in range(len(by_id)) if str(index) not in by_id]:
+            raise InputError(f"{source} has no name for class {absent[0]}; ids must run from 0 without a gap")
+        names = [by_id[str(index)] for index in range(len(by_id))]
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str | int | float) for name in names):
+        raise InputError(f"the class names in {source} are not a list of text, or a map from ids to text")
+    return tuple(map(str, names))

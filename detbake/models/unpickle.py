@@ -1,0 +1,80 @@
+"""Reading a PyTorch file without its training repository and without running its code.
+
+torch's restricted unpickler does the reading. Every class or function that the file names is answered by an inert
+stand-in that only keeps the attributes it is handed.
+"""
+
+import pickle
+import sys
+import warnings
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from detbake.core.errors import InputError
+from detbake.core.files import open_input
+
+_ZIP_START = b"PK\x03\x04"
+_LEGACY_START = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)[2:-1]
+
+# What honest files call in order to rebuild plain data. None of these is really called either.
+_DATA_PACKAGES = {"argparse", "collections", "copyreg", "datetime", "decimal", "fractions", "pathlib", "types", "uuid"}
+_DATA_CALLS = {
+    *(f"builtins.{name}" for name in ("bytes", "frozenset", "getattr", "range", "slice")),
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    "numpy.dtype",
+    "functools.partial",
+    "logging.getLogger",
+}
+_MAPPINGS = {"defaultdict", "EasyDict", "AttributeDict"}
+_SYSTEM_MODULES = {"os", "posix", "nt", "sys"}
+
+
+class _CarriesCode(Exception):
+    pass
+
+
+def unpickle(path: Path) -> Any:
+    with open_input(path) as file:
+        start = file.read(32)
+    is_archive = start.startswith(_ZIP_START)
+    if not is_archive and _LEGACY_START not in start:
+        raise InputError(f"{path} is {'not a PyTorch checkpoint' if start else 'empty'}")
+    if is_archive and not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is truncated or damaged; copy or download it again")
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_archive else []
+        stand_ins: list[Any] = [(_stand_in(name), name) for name in names]
+        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except _CarriesCode as error:
+        raise InputError(f"{path} carries code (a call to {error}) and was refused; nothing in it was run") from None
+    except Exception as error:  # damaged bytes surface as nearly any exception
+        # torch wraps the cause in advice to turn its protection off.
+        reason = str(error.__context__ or error).split(". ")[0].strip()
+        raise InputError(f"{path} cannot be read safely as a PyTorch checkpoint: {reason}") from error
+
+
+def _stand_in(qualified_name: str) -> Any:
+    module, _, name = qualified_name.rpartition(".")
+    package = module.partition(".")[0]
+    if package in _SYSTEM_MODULES:
+        raise _CarriesCode(qualified_name)
+    if name in _MAPPINGS:  # the unpickler stores items only in a real dict
+        return type(name, (), {"__new__": lambda cls, *arguments: OrderedDict()})
+    is_foreign_class = package not in sys.stdlib_module_names and name[:1].isupper()
+    rebuilds_data = is_foreign_class or package in _DATA_PACKAGES or qualified_name in _DATA_CALLS
+
+    def on_call(self: object, *arguments: object) -> None:
+        if not rebuilds_data:
+            raise _CarriesCode(qualified_name)
+
+    def keep_state(self: object, state: object) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
+    return type(name, (), {"__module__": module, "__init__": on_call, "__setstate__": keep_state})

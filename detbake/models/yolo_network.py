@@ -1,0 +1,78 @@
+"""The layer list that YOLOv5, v7, v8 and 11 share: each layer names the earlier ones that feed it."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from detbake.core.errors import InputError
+from detbake.models.checkpoint import Checkpoint
+from detbake.models.saved import SavedModule
+from detbake.models.yolo_blocks import rebuild
+
+_OTHER_TASKS = {"Segment": "segmentation", "Pose|Keypoint": "pose", "OBB": "rotated-box", "Classify": "classification"}
+
+
+class YoloNetwork(nn.Module):
+    def __init__(self, saved: SavedModule, branches: Sequence[Sequence[nn.Module]]) -> None:
+        """`branches` holds, for each level, the modules that turn its features into its maps."""
+        super().__init__()
+        layers = saved.child("model")
+        *body, head = (layers.child(str(index)) for index in range(len(layers.children())))
+        self.model = nn.ModuleList(rebuild(layer) for layer in body)
+        self.sources = [layer.setting("f") for layer in body]
+        self.taps = head.setting("f")[: len(branches)]  # any beyond feed heads that only serve training
+        self.head = nn.ModuleList(nn.ModuleList(level) for level in branches)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        outputs: list[Tensor] = []
+        for layer, source in zip(self.model, self.sources, strict=True):
+            earlier = outputs or [x]
+            outputs.append(layer(earlier[source] if isinstance(source, int) else [earlier[i] for i in source]))
+        levels = zip(self.taps, self.head, strict=True)
+        return [branch(outputs[tap]) for tap, level in levels for branch in level.children()]
+
+
+def layer_kinds(checkpoint: Checkpoint) -> set[str]:
+    """The class names in a pickled YOLO layer list; none for any other checkpoint."""
+    layers = checkpoint.module.children().get("model") if checkpoint.module else None
+    if layers is None or not any(layer.get("f") is not None for layer in layers.children().values()):
+        return set()
+    return {layer.kind for layer in layers.walk()}
+
+
+def detection_head(checkpoint: Checkpoint, kinds: Sequence[str]) -> tuple[SavedModule, SavedModule]:
+    """The pickled model and its last layer, which must be one of `kinds`."""
+    assert checkpoint.module is not None
+    *_, head = checkpoint.module.child("model").children().values()
+    for pattern, task in _OTHER_TASKS.items():
+        if re.search(pattern, head.kind):
+            raise InputError(f"layer {head} is a {task} head; detbake exports box detectors only")
+    if head.kind not in kinds:
+        raise InputError(f"unknown head {head}")
+    return checkpoint.module, head
+
+
+def head_strides(head: SavedModule) -> tuple[int, ...]:
+    stride = head.tensors().get("stride", head.get("stride"))
+    if stride is None:
+        raise InputError(f"tensor {head.name_of('stride')} is missing")
+    return tuple(int(value) for value in torch.as_tensor(stride).tolist())
+
+
+def input_multiple(strides: Sequence[int]) -> int:
+    """Backbones go down to stride 32 even where the heads stop short of it."""
+    return max(32, *strides)
+
+
+def output_conv(saved: SavedModule, channels: int) -> nn.Conv2d:
+    """A head's last convolution, which must give `channels` maps and have a bias."""
+    conv = rebuild(saved)
+    saved.tensor("bias")
+    if not isinstance(conv, nn.Conv2d):
+        raise InputError(f"layer {saved} should be a convolution")
+    if conv.out_channels != channels:
+        shape = list(conv.weight.shape)
+        raise InputError(f"tensor {saved.name_of('weight')} has shape {shape}, expected {channels} output channels")
+    return conv

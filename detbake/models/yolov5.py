@@ -1,0 +1,84 @@
+"""YOLOv5 and YOLOv7: anchors, squared-sigmoid sizes and objectness."""
+
+import torch
+from torch import nn
+
+from detbake.core.errors import InputError
+from detbake.core.spec import NmsSettings, Preprocess
+from detbake.models.checkpoint import Checkpoint
+from detbake.models.decode import Decoder, SquaredSigmoid
+from detbake.models.model import Model
+from detbake.models.saved import SavedModule
+from detbake.models.weights import take_channels
+from detbake.models.yolo_network import (
+    YoloNetwork,
+    detection_head,
+    head_strides,
+    input_multiple,
+    layer_kinds,
+    output_conv,
+)
+
+_V7_LAYERS = {"MP", "SP", "SPPCSPC", "RepConv", "ReOrg", "DownC", "IDetect", "IAuxDetect"}
+
+
+def is_v5_or_v7(checkpoint: Checkpoint) -> bool:
+    return bool(layer_kinds(checkpoint) and checkpoint.module and not checkpoint.module.home.startswith("ultralytics"))
+
+
+def has_v7_layers(checkpoint: Checkpoint) -> bool:
+    return bool(layer_kinds(checkpoint) & _V7_LAYERS)
+
+
+def load(checkpoint: Checkpoint, v7: bool) -> Model:
+    saved, head = detection_head(checkpoint, ("Detect", "IDetect", "IAuxDetect"))
+    head.require_only("m", "ia", "im", "m2")
+    strides, classes, count = head_strides(head), head.setting("nc"), head.setting("na")
+    # YOLOv7 never trains the class output of a one-class model, and scores by objectness alone.
+    objectness_alone = v7 and classes == 1
+    parts = [(0, 4), (4, 5)] if objectness_alone else [(0, 4), (5, None), (4, 5)]
+    convs = [_level_conv(head, str(level), count * (5 + classes)) for level in range(len(strides))]
+    return Model(
+        network=YoloNetwork(saved, [[take_channels(conv, count, *part) for part in parts] for conv in convs]),
+        decoder=Decoder(
+            strides, _anchors(head, strides, count, v7), SquaredSigmoid(), "class" if objectness_alone else "product"
+        ),
+        classes=classes,
+        preprocess=Preprocess(restore="nominal"),
+        nms=NmsSettings(iou=0.45),
+        size=(640, 640),
+        stride=input_multiple(strides),
+    )
+
+
+def _anchors(
+    head: SavedModule, strides: tuple[int, ...], count: int, v7: bool
+) -> tuple[tuple[tuple[float, float], ...], ...]:
+    """Each family's own source: after automatic anchor fitting, a YOLOv7 file's two tensors can disagree."""
+    name = "anchor_grid" if v7 else "anchors"
+    stored = head.tensor(name)
+    if stored.numel() != len(strides) * count * 2:
+        expected = f"{len(strides)} levels of {count} anchors"
+        raise InputError(f"tensor {head.name_of(name)} has shape {list(stored.shape)}, expected {expected}")
+    pixels = stored.reshape(-1, count, 2) * (1 if v7 else torch.tensor(strides).view(-1, 1, 1))
+    return tuple(tuple((width, height) for width, height in level) for level in pixels.tolist())
+
+
+@torch.no_grad()
+def _level_conv(head: SavedModule, level: str, channels: int) -> nn.Conv2d:
+    conv = output_conv(head.child("m").child(level), channels)
+    if head.kind != "Detect":
+        # YOLOv7's training head adds one learned vector before the convolution and multiplies by another after it.
+        added = _implicit(head.child("ia").child(level), conv.in_channels)
+        factor = _implicit(head.child("im").child(level), channels)
+        conv.bias = nn.Parameter(conv(added).flatten() * factor.flatten())
+        conv.weight = nn.Parameter(conv.weight * factor.view(-1, 1, 1, 1))
+    return conv
+
+
+def _implicit(layer: SavedModule, channels: int) -> torch.Tensor:
+    vector = layer.tensor("implicit")
+    if vector.shape != (1, channels, 1, 1):
+        shapes = f"{list(vector.shape)}, expected {[1, channels, 1, 1]}"
+        raise InputError(f"tensor {layer.name_of('implicit')} has shape {shapes}")
+    return vector

@@ -1,0 +1,1 @@
+"""The three graph forms of NMS, and the NumPy reference that defines their one meaning."""

@@ -1,0 +1,46 @@
+"""Ending a graph with NMS, in any form, in place of whatever followed its candidates."""
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from detbake.core.errors import InputError
+from detbake.core.spec import CANDIDATE_NAMES, OUTPUT_NAMES, NmsForm, NmsSettings
+from detbake.plugins.builder import Builder
+from detbake.plugins.onnx_form import onnx_nms
+from detbake.plugins.pairs import all_class_pairs, best_class_pairs, best_pairs, spread_scores
+from detbake.plugins.plugin_form import plugin_nms
+from detbake.plugins.static_form import static_nms
+
+
+def attach_nms(graph: gs.Graph, form: NmsForm, settings: NmsSettings) -> None:
+    """The graph must hold `boxes` [B, K, 4] and `scores` [B, K, C], with K and C known."""
+    tensors = graph.tensors()
+    for name in CANDIDATE_NAMES:
+        if name not in tensors or not tensors[name].shape:
+            raise InputError(f"the graph has no shaped tensor {name!r}; it was changed after export, so export again")
+    graph.outputs = boxes, scores = [tensors[name] for name in CANDIDATE_NAMES]
+    graph.functions, graph.import_domains = [], [onnx.helper.make_opsetid("", graph.opset)]
+    graph.cleanup()
+    if form == "none":
+        return
+
+    b, cap = Builder(graph, "nms"), settings.candidate_cap(form)
+    batch, cells, classes = scores.shape
+    if settings.multi_label:
+        pairs = all_class_pairs(b, boxes, scores, cells, classes, cap)
+    else:
+        pairs = best_class_pairs(b, boxes, scores, cells)
+        if form == "static" or cells > cap:
+            pairs = best_pairs(b, pairs, cap)
+    if form == "static":
+        outputs = static_nms(b, pairs, settings)
+    else:
+        suppress = plugin_nms if form == "plugin" else onnx_nms
+        outputs = suppress(b, pairs.boxes, spread_scores(b, pairs, classes), pairs.count, settings)
+
+    rows = settings.max_det
+    layouts = ((np.int32, [1]), (np.float32, [rows, 4]), (np.float32, [rows]), (np.int32, [rows]))
+    for output, name, (dtype, shape) in zip(outputs, OUTPUT_NAMES, layouts, strict=True):
+        output.name, output.dtype, output.shape = name, np.dtype(dtype), [batch, *shape]
+    graph.outputs = outputs

@@ -1,0 +1,44 @@
+"""onnxruntime sessions that compute what the graph says."""
+
+import contextlib
+import sys
+
+import onnxruntime as ort
+
+from detbake.core.resources import has_nvidia_driver, usable_cores
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL_ONLY = 4
+
+
+def cpu_session(model: bytes) -> ort.InferenceSession:
+    return ort.InferenceSession(model, _options(), providers=[_CPU])
+
+
+def cuda_session(model: bytes) -> ort.InferenceSession:
+    """Raises RuntimeError, with the reason, where the CUDA provider does not work."""
+    if _CUDA not in ort.get_available_providers():
+        raise RuntimeError("this onnxruntime was built without CUDA")
+    if not has_nvidia_driver():
+        raise RuntimeError("no NVIDIA driver")
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # onnxruntime prints its advice among our results
+            ort.preload_dlls()
+            # TF32 is on by default, and would quietly cut FP32 to ten bits of mantissa.
+            session = ort.InferenceSession(model, _options(), providers=[(_CUDA, {"use_tf32": 0}), _CPU])
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise RuntimeError(f"the CUDA provider failed: {error}") from error
+    if _CUDA not in session.get_providers():
+        raise RuntimeError("the CUDA provider could not load its CUDA and cuDNN libraries, or found no GPU")
+    return session
+
+
+def _options() -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY  # every error also arrives as an exception
+    options.intra_op_num_threads = usable_cores()
+    # Execute Q/DQ as written. onnxruntime's integer kernels round differently from TensorRT's.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    # Between runs, spinning threads would take the cores that decode the next picture.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
