@@ -8,7 +8,7 @@ from typer import Argument, Option
 from detbake.cli.summary import describe_artifact
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
-from detbake.core.spec import InputType, NmsChoice, Precision
+from detbake.core.spec import DEFAULT_MIN_AGREEMENT, InputType, NmsChoice, Precision
 
 
 def export(
@@ -30,7 +30,7 @@ def export(
     precision: Annotated[Precision, Option(help="Of the network; decode and NMS stay in fp32.")] = "fp32",
     calib: Annotated[Path | None, Option(help="A folder of unlabelled photos; int8 needs it.")] = None,
     min_agreement: Annotated[
-        float | None, Option(help="Fail unless int8 agrees this well with fp32, from 0 to 100.  [default: 85]")
+        float | None, Option(help=f"Fail unless int8 agrees this well with fp32.  [default: {DEFAULT_MIN_AGREEMENT:g}]")
     ] = None,
     nms: Annotated[NmsChoice, Option(help="The form of NMS in the graph.")] = "auto",
     input: Annotated[InputType, Option(help="uint8 RGB [B,H,W,3], or upstream's float [B,3,H,W].")] = "uint8",

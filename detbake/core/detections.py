@@ -1,9 +1,12 @@
 """What was found in one picture."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from detbake.core.geometry import Placement
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,23 @@ class Detections:
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    def above(self, conf: float) -> "Detections":
+        """Those that score at least `conf`. As no box suppresses a better one, this equals NMS at that threshold."""
+        count = np.count_nonzero(self.scores >= np.float32(conf))
+        columns = (self.boxes[:count], self.scores[:count], self.class_ids[:count], self.class_names[:count])
+        return Detections(*columns, self.width, self.height, self.source)
+
+    @classmethod
+    def from_outputs(
+        cls, outputs: Sequence[np.ndarray], row: int, at: Placement, names: Sequence[str], source: str | None = None
+    ) -> "Detections":
+        """One picture's row of a graph's four outputs, moved into the picture's own pixels."""
+        counts, boxes, scores, classes = (output[row] for output in outputs)
+        count, (height, width) = counts[0], at.original
+        class_ids = classes[:count].copy()
+        class_names = [names[class_id] for class_id in class_ids.tolist()]
+        return cls(at.restore(boxes[:count]), scores[:count].copy(), class_ids, class_names, width, height, source)
 
     def to_dict(self) -> dict[str, Any]:
         """The record that `predict --jsonl` writes."""

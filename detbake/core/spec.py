@@ -24,6 +24,7 @@ CANDIDATE_NAMES = ("boxes", "scores")
 
 MAX_CANDIDATES = 3840
 """The largest K that TensorRT's TopK accepts."""
+DEFAULT_MIN_AGREEMENT = 90.0
 MAX_SIDE = 8192
 MAX_BATCH = 1024
 

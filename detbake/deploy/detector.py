@@ -8,8 +8,6 @@ from contextlib import closing
 from pathlib import Path
 from types import TracebackType
 
-import numpy as np
-
 from detbake.core.detections import Detections
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import PathLike
@@ -100,18 +98,11 @@ class Detector:
         return self._runner
 
     def _collect(self, batch: Sequence[_Item], wait: Callable[[], NmsOutputs]) -> list[Detections]:
-        counts, boxes, scores, classes = wait()
-        results = []
-        for row, (source, prepared) in enumerate(batch):
-            # Scores fall along a row, and suppression never lets a worse box affect a better one, so cutting the row
-            # short is the same as running NMS at the higher threshold.
-            count = np.count_nonzero(scores[row, : counts[row, 0]] >= np.float32(self.conf))
-            class_ids = classes[row, :count].copy()
-            height, width = prepared.placement.original
-            names = [self.metadata.class_names[class_id] for class_id in class_ids.tolist()]
-            restored = prepared.placement.restore(boxes[row, :count])
-            results.append(Detections(restored, scores[row, :count].copy(), class_ids, names, width, height, source))
-        return results
+        outputs, names = wait(), self.metadata.class_names
+        return [
+            Detections.from_outputs(outputs, row, prepared.placement, names, source).above(self.conf)
+            for row, (source, prepared) in enumerate(batch)
+        ]
 
 
 def _open_runner(path: Path, device: Device, conf: float | None, size: SizeLike | None) -> Runner:

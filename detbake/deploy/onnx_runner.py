@@ -15,7 +15,7 @@ from detbake.deploy.runner import Prepared, finish_outputs, input_size
 from detbake.images.prepare import as_input, letterbox
 from detbake.images.reading import Picture, read_picture
 from detbake.plugins.reference import NmsOutputs
-from detbake.plugins.session import cpu_session, cuda_session
+from detbake.plugins.session import open_session
 
 
 class OnnxRunner:
@@ -60,19 +60,13 @@ class OnnxRunner:
 
 
 def _open(model: bytes, path: Path, device: Device) -> tuple[ort.InferenceSession, str]:
-    name, reason = f"onnxruntime {ort.__version__}", ""
-    if device != "cpu":
-        try:
-            return cuda_session(model), f"{name} on CUDA"
-        except RuntimeError as error:
-            if device == "cuda":
-                raise DetbakeError(f"cannot run on CUDA: {error}") from error
-            reason = f" ({error})"
     try:
-        return cpu_session(model), f"{name} on the CPU{reason}"
+        return open_session(model, device)
+    except DetbakeError:
+        raise
     except Exception as error:
         _explain(path)
-        raise InputError(f"{name} cannot load {path}: {error}") from error
+        raise InputError(f"onnxruntime {ort.__version__} cannot load {path}: {error}") from error
 
 
 def _explain(path: Path) -> Metadata:

@@ -39,7 +39,7 @@ class Runner(Protocol):
 
 
 def input_size(metadata: Metadata, requested: SizeLike | None) -> Size:
-    """The size that pictures are fitted into: the exported or, for an engine, the tuned one, unless another is asked."""
+    """The size that pictures are fitted into. By default it is the exported one, or that an engine is tuned for."""
     profile = metadata.engine.profile if metadata.engine else None
     default = profile.opt[1:] if profile else metadata.size
     size = default if requested is None else parse_size(requested, metadata.stride)

@@ -12,6 +12,7 @@ import torch
 from detbake.core.errors import CheckError
 from detbake.core.metadata import Metadata
 from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES, Precision, Size
+from detbake.export.int8.rules import check_quantization
 from detbake.images.prepare import as_input, normalise
 from detbake.images.scenes import make_scene
 from detbake.models.model import Model
@@ -44,6 +45,8 @@ def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, ph
         onnx.checker.check_model(exported)
     except onnx.checker.ValidationError as error:
         raise CheckError(f"the exported graph is not valid ONNX: {error}") from error
+    if metadata.precision == "int8":
+        check_quantization(gs.import_onnx(exported), model.decoder.head_names)
     names = [*model.decoder.head_names, *CANDIDATE_NAMES]
     session = cpu_session(_with_outputs(exported, names))
     probes = [probe_pictures(metadata.size) if photos is None else photos]
@@ -52,7 +55,7 @@ def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, ph
     for pictures in probes:
         rows = np.arange(metadata.batch or 2) % len(pictures)
         *heads, boxes, scores = session.run(names, {INPUT_NAME: as_input(pictures[rows], metadata)})
-        _check_network(heads, model, metadata, pictures[: len(rows)], rows)
+        check_heads(heads, model, normalise(pictures[: len(rows)], metadata.preprocess), metadata.precision)
         # The last row is the one that an unrolled or mis-indexed batch gets wrong.
         _check_decode([head[-1:] for head in heads], boxes[-1], scores[-1], model, pictures.shape[1:3])
     if metadata.nms_form != "none":
@@ -73,19 +76,19 @@ def head_error(got: np.ndarray, expected: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(got - expected, dtype=np.float64))) / spread)
 
 
-def _check_network(
-    heads: list[np.ndarray], model: Model, metadata: Metadata, pictures: np.ndarray, rows: np.ndarray
-) -> None:
-    references = model.network(torch.from_numpy(normalise(pictures, metadata.preprocess)))
-    tolerance = HEAD_TOLERANCE[metadata.precision]
-    for name, head, reference in zip(model.decoder.head_names, heads, references, strict=True):
-        expected = reference.numpy()[rows]
+def check_heads(heads: list[np.ndarray], model: Model, pixels: np.ndarray, precision: Precision) -> None:
+    """Compare raw heads with PyTorch's for float32 `pixels` [N, 3, H, W]. A longer batch repeats those pictures."""
+    tolerance = HEAD_TOLERANCE[precision]
+    for name, head, reference in zip(
+        model.decoder.head_names, heads, model.network(torch.from_numpy(pixels)), strict=True
+    ):
+        expected = reference.numpy()[np.arange(len(head)) % len(pixels)]
         if head.shape != expected.shape:
             raise CheckError(f"network check failed: {name} has shape {head.shape}, and {expected.shape} in PyTorch")
         if not (error := head_error(head, expected)) <= tolerance:
             raise CheckError(
                 f"network check failed: {name} differs from PyTorch by {error:.2g} of its spread, "
-                f"and {metadata.precision} allows {tolerance:g}"
+                f"and {precision} allows {tolerance:g}"
             )
 
 
@@ -122,7 +125,9 @@ def _check_nms(exported: onnx.ModelProto, boxes: np.ndarray, scores: np.ndarray,
             raise CheckError(f"NMS check failed: {name} differs from the reference")
 
 
-def _crowd(box_shape: tuple[int, ...], score_shape: tuple[int, ...], metadata: Metadata) -> list[np.ndarray]:
+def _crowd(
+    box_shape: tuple[int, ...], score_shape: tuple[int, ...], metadata: Metadata
+) -> tuple[np.ndarray, np.ndarray]:
     """Ten clusters of twelve boxes, apart from one another, so that no chain is deeper than the static form allows."""
     rng = np.random.default_rng(0)
     batch, cells, classes = score_shape
@@ -133,4 +138,4 @@ def _crowd(box_shape: tuple[int, ...], score_shape: tuple[int, ...], metadata: M
     boxes[:, :count] = corners + jitter
     labels = min(classes, 2)
     scores[:, :count, -labels:] = rng.uniform(metadata.nms.conf - 0.2, 1.1, (batch, count, labels)).clip(max=1)
-    return [boxes, scores]
+    return boxes, scores

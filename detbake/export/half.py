@@ -62,6 +62,20 @@ def find_fragile_nodes(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> set[str
     }
 
 
+@torch.no_grad()
+def run_rounded(graph: gs.Graph, keep_float32: Collection[str], pixels: np.ndarray) -> list[np.ndarray]:
+    """The heads of the FP32 `graph` as a GPU would give them in FP16: sums in FP32, everything stored rounded."""
+    rounding = {node.name for node in value_nodes(graph)} - set(keep_float32)
+
+    def rounded(values: Iterable[Any]) -> list[Any]:
+        return [v.half().float() if v is not None and v.is_floating_point() else v for v in values]
+
+    def visit(node: gs.Node, operands: list[Any]) -> list[Tensor]:
+        return rounded(execute(node, rounded(operands))) if node.name in rounding else execute(node, operands)
+
+    return [head.cpu().numpy() for head in Simulator(graph).run(pixels, visit)]
+
+
 def to_half(graph: gs.Graph, keep_float32: Collection[str]) -> gs.Graph:
     """A copy that computes in FP16, but for the named nodes. Its input and outputs stay FP32."""
     graph = graph.copy()

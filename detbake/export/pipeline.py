@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 
 from detbake import __version__
@@ -14,6 +15,7 @@ from detbake.core.errors import InputError
 from detbake.core.files import PathLike, file_sha256, require_writable, write_together
 from detbake.core.metadata import Metadata, Origin
 from detbake.core.spec import (
+    DEFAULT_MIN_AGREEMENT,
     MAX_BATCH,
     InputType,
     NmsChoice,
@@ -24,10 +26,10 @@ from detbake.core.spec import (
     require_count,
 )
 from detbake.export.assembly import assemble
-from detbake.export.check import check_export, probe_pictures
-from detbake.export.half import find_fragile_nodes, to_half
+from detbake.export.check import check_export
+from detbake.export.photos import Photos
+from detbake.export.precision import lower_precision
 from detbake.export.tracing import trace_decode, trace_network
-from detbake.images.prepare import normalise
 from detbake.models.loading import load_checkpoint
 from detbake.models.names import read_names
 
@@ -62,6 +64,7 @@ def export_onnx(
     """
     checkpoint, output = Path(checkpoint), Path(output)
     require_choice("nms", nms, NmsChoice)
+    _check_precision(precision, calib, min_agreement)
     if batch != "dynamic":
         require_count('batch, unless it is "dynamic",', batch, MAX_BATCH)
     if isinstance(names, str | os.PathLike):
@@ -99,12 +102,27 @@ def export_onnx(
     for assumption in model.assumptions:
         log.info("Assuming %s", assumption)
 
-    network, decode = trace_network(model, metadata), trace_decode(model, metadata)
-    if precision == "fp16":
-        inputs = normalise(probe_pictures(metadata.size), metadata.preprocess)[:, None]
-        network = to_half(network, find_fragile_nodes(network, inputs))
-    exported = assemble(network, decode, metadata)
-    check_export(exported, model, metadata)
+    photos = None if calib is None else Photos.find(Path(calib), metadata)
+    budget = DEFAULT_MIN_AGREEMENT if min_agreement is None else min_agreement
+    network, quantization = lower_precision(trace_network(model, metadata), model, metadata, photos, budget)
+    metadata = replace(metadata, quantization=quantization)
+    exported = assemble(network, trace_decode(model, metadata), metadata)
+    # INT8's ranges were fitted to the photos, and need not suit a generated picture.
+    probes = np.stack([canvas for canvas, _ in photos.at_most(2).canvases("Reading photos")]) if photos else None
+    check_export(exported, model, metadata, probes)
     log.info("Checked the network, decode and NMS against PyTorch")
     write_together({output: exported.SerializeToString()})
     return metadata
+
+
+def _check_precision(precision: Precision, calib: PathLike | None, min_agreement: float | None) -> None:
+    require_choice("precision", precision, Precision)
+    if precision == "int8" and calib is None:
+        raise InputError("int8 needs --calib, a folder of some 100 unlabelled photos like those the model will see")
+    if precision == "fp32" and calib is not None:
+        raise InputError("--calib has no effect on fp32; add --precision int8, or fp16")
+    if min_agreement is not None and precision != "int8":
+        raise InputError("--min-agreement applies only to --precision int8")
+    # 0.9 is far likelier to be a mistaken 90 than a wish for no accuracy at all.
+    if min_agreement and not 1 < min_agreement <= 100:
+        raise InputError(f"--min-agreement is on a scale to 100, such as 90, or 0 for no gate; got {min_agreement}")

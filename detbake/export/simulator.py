@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -34,11 +35,16 @@ class Simulator:
         for output in graph.outputs:
             self._last_reader.pop(output.name, None)
 
+    @staticmethod
+    def exact_arithmetic() -> AbstractContextManager[None]:
+        """Repeatable, and in true FP32, on a GPU too."""
+        return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+
     def run(self, pixels: np.ndarray | Tensor, visit: Visitor) -> list[Tensor]:
         """The heads for float32 `pixels` [B, 3, H, W]."""
         first = torch.as_tensor(pixels).to(self.device, memory_format=torch.channels_last)
         values = {**self._constants, self.graph.inputs[0].name: first}
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        with self.exact_arithmetic():
             for node in self.graph.nodes:
                 results = visit(node, [values.get(tensor.name) for tensor in node.inputs])
                 values.update(zip((tensor.name for tensor in node.outputs), results, strict=True))

@@ -95,6 +95,10 @@ class Decoder:
         """One for each map, in the order that the network returns them."""
         return [f"head{level}_{kind}" for level in range(len(self.strides)) for kind in self.map_kinds]
 
+    @property
+    def score_heads(self) -> list[str]:
+        return [name for name in self.head_names if not name.endswith("_boxes")]
+
     def decode_all(self, heads: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Boxes [B, N, 4] and scores [B, N, C] of every cell, for an input of `size` (height, width)."""
         maps, priors = self._flatten(heads, size)

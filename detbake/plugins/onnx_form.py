@@ -24,5 +24,6 @@ def onnx_nms(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, rows: int, setting
 
 def _just_below(threshold: float) -> np.ndarray:
     """The operator compares with >, and the plugin with >=."""
-    below = np.nextafter(np.float32([threshold]), np.float32(-1))
-    return below if threshold else np.float32([REJECTED / 2])  # runtimes may flush the float below zero to zero
+    # Runtimes may flush the float below zero to zero.
+    below = np.nextafter(np.float32(threshold), np.float32(-1)) if threshold else REJECTED / 2
+    return np.array([below], np.float32)

@@ -5,10 +5,25 @@ import sys
 
 import onnxruntime as ort
 
+from detbake.core.errors import DetbakeError
 from detbake.core.resources import has_nvidia_driver, usable_cores
+from detbake.core.spec import Device
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
+
+
+def open_session(model: bytes, device: Device) -> tuple[ort.InferenceSession, str]:
+    """The session, and where it runs. "auto" takes CUDA where it works, and says why not where it does not."""
+    name, reason = f"onnxruntime {ort.__version__}", ""
+    if device != "cpu":
+        try:
+            return cuda_session(model), f"{name} on CUDA"
+        except RuntimeError as error:
+            if device == "cuda":
+                raise DetbakeError(f"cannot run on CUDA: {error}") from error
+            reason = f" ({error})"
+    return cpu_session(model), f"{name} on the CPU{reason}"
 
 
 def cpu_session(model: bytes) -> ort.InferenceSession:

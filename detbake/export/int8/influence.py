@@ -1,0 +1,67 @@
+"""How strongly each value in the network bears on the detections.
+
+One backward pass of a randomly signed sum of all scores and corners gives every tensor a gradient g. A small error e
+in that tensor then changes the detections by (g . e)^2, in the mean. So all layers are weighed at the cost of one pass.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import torch
+from torch import Tensor
+
+from detbake.export.int8.layout import Layer
+from detbake.export.simulator import Simulator, execute
+from detbake.models.decode import Decoder
+
+_CORNER_WEIGHT = 3.0
+"""A corner that moves by 1% of its box counts as much as a score that moves by 0.03."""
+
+
+class Observer(Protocol):
+    """Arrays are [1, C, H, W]. Calls come in the order that the gradient flows: from the heads to the input."""
+
+    def on_output(self, layer: Layer, inputs: Tensor, gradient: Tensor) -> None: ...
+
+    def on_read(self, layer: Layer, tensor: str, values: Tensor, gradient: Tensor) -> None: ...
+
+
+def observe(
+    simulator: Simulator, layers: Sequence[Layer], decoder: Decoder, inputs: Iterable[np.ndarray], observer: Observer
+) -> None:
+    readers = {node.name: (layer, index) for layer in layers for node, index in layer.reads}
+
+    def visit(node: gs.Node, operands: list[Any]) -> list[Tensor]:
+        if node.name not in readers:
+            return execute(node, operands)
+        layer, index = readers[node.name]
+        # A view of its own gives this reader's gradient apart from that of the tensor's other readers.
+        values = operands[index].detach()
+        operands[index] = operands[index].view_as(values)
+        operands[index].register_hook(partial(observer.on_read, layer, node.inputs[index].name, values))
+        results = execute(node, operands)
+        if node is layer.conv:
+            results[0].register_hook(partial(observer.on_output, layer, values))
+        return results
+
+    random = torch.Generator().manual_seed(0)
+    with torch.enable_grad(), simulator.exact_arithmetic():
+        for pixels in inputs:
+            heads = simulator.run(torch.from_numpy(pixels).requires_grad_(), visit)
+            _signed_sum(*decoder.decode_all([head.cpu() for head in heads], pixels.shape[2:]), random).backward()
+
+
+def _signed_sum(boxes: Tensor, scores: Tensor, random: torch.Generator) -> Tensor:
+    def signs(like: Tensor) -> Tensor:
+        return torch.empty(like.shape).bernoulli_(generator=random).mul_(2).sub_(1)
+
+    # The root gives weak scores a say, so that classes which these photos hardly show are protected too.
+    score_term = ((scores + 1e-3).sqrt() * signs(scores)).sum()
+    sides = (boxes[..., 2:] - boxes[..., :2]).detach().clamp(min=4).repeat(1, 1, 2)
+    confidence = scores.detach().amax(2, keepdim=True).sqrt()
+    is_live = confidence > 0.1
+    corners = torch.where(is_live, boxes, 0) / sides
+    return score_term + _CORNER_WEIGHT * (corners * confidence * signs(boxes)).sum()

@@ -1,0 +1,79 @@
+"""From an FP32 network and photos to an INT8 network that is shown to be good, or to an error."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+
+import onnx_graphsurgeon as gs
+
+from detbake.core.errors import CheckError, InputError
+from detbake.core.metadata import Quantization
+from detbake.export.int8.calibration import Calibration, calibrate
+from detbake.export.int8.fallback import choose_float_layers
+from detbake.export.int8.judge import Network, confidence_shift, shortfalls
+from detbake.export.int8.layout import count_boundaries, scale_groups
+from detbake.export.int8.rewrite import shift_heads, to_int8
+from detbake.export.photos import Photos
+from detbake.metrics.fidelity import deployed_threshold, measure_fidelity
+from detbake.models.decode import Decoder
+
+log = logging.getLogger(__name__)
+
+_FLOAT_BUDGETS = (0.1, 0.2, 0.3)
+"""Shares of the multiply-adds that may stay in FP16, tried in turn. Beyond the last, INT8 gains too little."""
+_FEWEST_PHOTOS = 8
+_PHOTOS_FOR_LEVEL = 48
+
+
+def quantize(
+    network: gs.Graph, decoder: Decoder, photos: Photos, keep_float32: Collection[str], min_agreement: float
+) -> tuple[gs.Graph, Quantization]:
+    """A `min_agreement` of 0 turns every accuracy gate off."""
+    fitting, held_out = photos.split(_FEWEST_PHOTOS if min_agreement else 2)
+    conf, reference = photos.metadata.nms.conf, Network(network, decoder)
+    expected = reference.detect(held_out, "Detecting in FP32")
+    if min_agreement and not any(len(found.above(deployed_threshold(conf))) for found in expected):
+        raise InputError(
+            f"the model finds nothing that scores {deployed_threshold(conf):g} in the {len(held_out)} calibration "
+            "photos held out to judge INT8; calibrate on photos that show what it detects"
+        )
+    calibration = calibrate(network, decoder, fitting)
+    layers, shares = calibration.layers, calibration.shares
+    forced = {layer.name for layer in layers if any(node.name in keep_float32 for node, _ in layer.reads)}
+    if (overflowing := sum(shares[name] for name in forced)) > _FLOAT_BUDGETS[-1]:
+        raise CheckError(f"{overflowing:.0%} of this network exceeds FP16's range, so it cannot be INT8; use fp16")
+
+    failures: list[tuple[float, Quantization, list[str]]] = []
+    for budget in _FLOAT_BUDGETS:
+        in_float = choose_float_layers(layers, calibration.harms, shares, budget, forced, thrifty=not failures)
+        graph = to_int8(network, calibration, in_float, keep_float32)
+        shift = confidence_shift(reference, Network(graph, decoder), fitting.at_most(_PHOTOS_FOR_LEVEL))
+        shift_heads(graph, decoder.score_heads, shift)
+        fidelity = measure_fidelity(expected, Network(graph, decoder).detect(held_out, "Detecting in INT8"), conf)
+        report = replace(_report(network, calibration, in_float, len(fitting)), fidelity=fidelity)
+        if not min_agreement or fidelity is None or not (faults := shortfalls(fidelity, min_agreement)):
+            return graph, report
+        log.info("INT8 at %s: %s", report.describe(), " and ".join(faults))
+        failures.append((fidelity.agreement, report, faults))
+    _, report, faults = max(failures, key=lambda failure: failure[0])
+    costliest = [name for name in report.sensitivity if name not in report.float_layers][:5]
+    raise CheckError(
+        f"INT8 is not accurate enough: {' and '.join(faults)}. The best try had {report.describe()}. Its costliest "
+        f"INT8 layers were {', '.join(costliest)}. Use more photos, --precision fp16, or a lower --min-agreement"
+    )
+
+
+def _report(network: gs.Graph, calibration: Calibration, in_float: Collection[str], photos: int) -> Quantization:
+    harms, layers = calibration.harms, calibration.layers
+    ranked, total = sorted(harms, key=lambda name: -harms[name]), sum(harms.values()) or 1
+    used = {node.inputs[index].name for layer in layers if layer.name not in in_float for node, index in layer.reads}
+    groups = [[calibration.scalings[name] for name in group] for group in scale_groups(network, used)]
+    extra_scales = sum(len({scaling.step for scaling in group if scaling.gains is None} or {0}) - 1 for group in groups)
+    return Quantization(
+        photos=photos,
+        int8_share=round(1 - sum(calibration.shares[name] for name in in_float), 4),
+        boundaries=count_boundaries(layers, in_float),
+        rescaled_tensors=extra_scales + sum(calibration.scalings[name].gains is not None for name in used),
+        float_layers=tuple(name for name in ranked if name in in_float),
+        sensitivity={name: round(harms[name] / total, 5) for name in ranked},
+    )

@@ -1,0 +1,115 @@
+"""Choosing each activation's scale, by the error that it causes in the detections."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import torch
+from torch import Tensor
+
+from detbake.export.int8.layout import Layer, scale_groups
+from detbake.export.int8.statistics import MAGNITUDES, Statistics
+
+LEVELS = 127
+_CLIP_PENALTY = 2.0
+"""Neighbouring values are clipped together and in one direction, so their errors add up as rounding errors do not."""
+_WORTH_A_KERNEL = 0.02
+"""Rescaling may cost TensorRT a pass over the tensor, so it must remove this share of the network's error."""
+_STRENGTHS = (0.5, 0.75, 1.0)
+_WIDEST_RATIO = 64
+"""A channel that was quiet in every photo may wake up in the next, so none is amplified more than this."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    step: float
+    """Exact in FP16."""
+    gains: Tensor | None = None
+    """[channels], exact in FP16: multiplied in before Q to even out the channels, and divided out of the weights."""
+
+    def quantize(self, values: Tensor) -> Tensor:
+        """What Q and DQ leave of [1, C, H, W], gains included."""
+        factor = 1 / self.step if self.gains is None else self.gains.to(values.device).view(-1, 1, 1) / self.step
+        return (values * factor).round_().clamp_(-LEVELS - 1, LEVELS).mul_(self.step)
+
+
+def to_half_scale(scale: Tensor) -> Tensor:
+    """Scales are stored in FP16, where a smaller one would lose its precision or round to zero."""
+    return scale.clamp(min=float(np.finfo(np.float16).smallest_normal)).half().float()
+
+
+def choose_scalings(graph: gs.Graph, layers: Sequence[Layer], statistics: Statistics) -> dict[str, Scaling]:
+    """Tensors in a group share one scale. Those that gain most leave it, with or without evening out their channels."""
+    readers: dict[str, list[tuple[Layer, gs.Node]]] = {}
+    for layer in layers:
+        for node, index in layer.reads:
+            readers.setdefault(node.inputs[index].name, []).append((layer, node))
+    groups = scale_groups(graph, readers)
+    curves = {name: statistics.histograms[name].sum(0) @ _errors() for name in readers}
+    alone = {name: _best_alone(name, readers[name], statistics) for name in readers}
+
+    def group_error(members: Sequence[str]) -> float:
+        return float(sum((curves[name] for name in members), torch.zeros(1)).min())
+
+    def gain(group: list[str], name: str) -> float:
+        return group_error(group) - group_error([other for other in group if other != name]) - alone[name][0]
+
+    scalings: dict[str, Scaling] = {}
+    # The worst few groups can dwarf all others, but they are the ones that end up in FP16.
+    errors = sorted(map(group_error, groups))
+    typical = sum(errors[: 1 + len(errors) * 9 // 10])
+    while any(groups):
+        best, name, group = max((gain(group, name), name, group) for group in groups for name in group)
+        if best <= _WORTH_A_KERNEL * typical:
+            break
+        group.remove(name)
+        scalings[name] = alone[name][1]
+    for group in filter(None, groups):
+        scalings |= dict.fromkeys(group, Scaling(_best_step(sum((curves[name] for name in group), torch.zeros(1)))))
+    return scalings
+
+
+@cache
+def _errors() -> Tensor:
+    """[bins, clips]: the squared error of a value of each magnitude, with each of MAGNITUDES as the clip."""
+    value, clip = MAGNITUDES.double()[:, None], MAGNITUDES.double()
+    rounding = torch.minimum(value.square(), (clip / LEVELS).square() / 12)
+    return rounding + _CLIP_PENALTY * (value - clip).clamp(min=0).square()
+
+
+def _best_step(curve: Tensor) -> float:
+    return float(to_half_scale(MAGNITUDES[curve.argmin()] / LEVELS))
+
+
+def _best_alone(name: str, readers: Sequence[tuple[Layer, gs.Node]], statistics: Statistics) -> tuple[float, Scaling]:
+    """The least error that a tensor can have with a scale of its own, counting what gains cost the weights."""
+    histogram = statistics.histograms[name]
+    curve = histogram.sum(0) @ _errors()
+    options = [(float(curve.min()), Scaling(_best_step(curve)))]
+    if any(node is not layer.conv for layer, node in readers):  # an Add has no weights to divide the gains out of
+        return options[0]
+    bins = torch.arange(len(MAGNITUDES))
+    peaks = (bins * (histogram > 0)).amax(1)
+    deficits = (peaks.max() - peaks).clamp(max=8 * int(np.log2(_WIDEST_RATIO)))
+    plain = sum(_weight_error(layer, statistics, torch.ones(len(peaks))) for layer, _ in readers)
+    for strength in _STRENGTHS:
+        shifts = (deficits * strength).long()
+        gains = (2 ** (shifts / 8)).half().float()
+        weights = histogram / gains.square()[:, None]  # an amplified channel has a smaller gradient
+        moved = torch.bincount((bins + shifts[:, None]).clamp(max=bins[-1]).flatten(), weights.flatten(), len(bins))
+        curve = moved @ _errors()
+        extra = sum(_weight_error(layer, statistics, gains) for layer, _ in readers) - plain
+        options.append((float(curve.min()) + extra, Scaling(_best_step(curve), gains)))
+    return min(options, key=lambda option: option[0])
+
+
+def _weight_error(layer: Layer, statistics: Statistics, gains: Tensor) -> float:
+    """The error of rounding the weights, if the layer's input is multiplied by `gains`."""
+    groups = layer.conv.attrs.get("group", 1)
+    weights = torch.tensor(layer.conv.inputs[1].values).abs().amax((2, 3)).unflatten(0, (groups, -1))
+    steps = (weights / gains.view(groups, 1, -1)).amax(2) / LEVELS
+    variances = statistics.moments[layer.name].variances().cpu().view(len(gains), -1).sum(1) * gains.square()
+    noise = steps.square() / 12 * variances.view(groups, -1).sum(1, keepdim=True)
+    return float(noise.flatten() @ statistics.output_weights[layer.name])

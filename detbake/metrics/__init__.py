@@ -1,0 +1,1 @@
+"""Scoring detections against labels, or against another model's detections."""
