@@ -1,5 +1,7 @@
 """The `detbake` command. Each subcommand imports its machinery only when it runs, which keeps `--help` instant."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -37,4 +39,6 @@ def _before_any_command(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name must not crash a terminal that cannot show it
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="detbake")

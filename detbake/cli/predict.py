@@ -55,7 +55,7 @@ def predict(
             if lines is None:
                 print(describe_detections(found))
             else:
-                lines.write(json.dumps(found.to_dict(), ensure_ascii=False) + "\n")
+                lines.write(json.dumps(found.to_dict(), ensure_ascii=lines is sys.stdout) + "\n")
             if gallery:
                 gallery.add(found)
         if len(unreadable) == len(pictures):  # leaves an earlier --jsonl file in place

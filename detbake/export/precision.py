@@ -11,8 +11,11 @@ from detbake.core.metadata import Metadata, Quantization
 from detbake.export.check import check_heads, probe_pictures
 from detbake.export.half import find_fragile_nodes, run_rounded, to_half, value_nodes
 from detbake.export.photos import Photos
+from detbake.export.tracing import PIXELS
 from detbake.images.prepare import normalise
 from detbake.models.model import Model
+from detbake.plugins.artifact import to_onnx
+from detbake.plugins.session import cpu_session
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +27,10 @@ def lower_precision(
 ) -> tuple[gs.Graph, Quantization | None]:
     if metadata.precision == "fp32":
         return network, None
-    keep_float32 = _fragile_nodes(network, metadata, photos)
     pixels = normalise(probe_pictures(metadata.size, 1), metadata.preprocess)
+    # Checked now, while the tolerance is tight: later, a tracing fault could hide in the rounding.
+    check_heads(cpu_session(to_onnx(network).SerializeToString()).run(None, {PIXELS: pixels}), model, pixels, "fp32")
+    keep_float32 = _fragile_nodes(network, metadata, photos)
     check_heads(run_rounded(network, keep_float32, pixels), model, pixels, "fp16")
     if metadata.precision == "fp16":
         return to_half(network, keep_float32), None

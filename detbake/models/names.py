@@ -1,5 +1,6 @@
 """Class names, from a checkpoint or from the user's file."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,8 @@ def read_names(path: Path) -> tuple[str, ...]:
         return tuple(line for line in lines if line and not line.startswith("#"))
     try:
         # The base loader keeps every value as text, so that a class named "no" or "010" stays that.
-        contents = yaml.load(text.expandtabs(), yaml.BaseLoader)
-    except yaml.YAMLError as error:
+        contents = json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, json.JSONDecodeError) as error:
         raise InputError(f"cannot parse {path}: {' '.join(str(error).split())}") from error
     return ordered_names(contents.get("names", contents) if isinstance(contents, dict) else contents, path)
 
@@ -37,4 +38,6 @@ def ordered_names(names: Any, source: object) -> tuple[str, ...]:
         names = [by_id[str(index)] for index in range(len(by_id))]
     if not isinstance(names, list | tuple) or not all(isinstance(name, str | int | float) for name in names):
         raise InputError(f"the class names in {source} are not a list of text, or a map from ids to text")
+    if "" in names:
+        raise InputError(f"{source} has an empty name for class {list(names).index('')}")
     return tuple(map(str, names))

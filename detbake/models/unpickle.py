@@ -30,7 +30,7 @@ _DATA_CALLS = {
     "logging.getLogger",
 }
 _MAPPINGS = {"defaultdict", "EasyDict", "AttributeDict"}
-_SYSTEM_MODULES = {"os", "posix", "nt", "sys"}
+_SYSTEM_MODULES = {"os", "posix", "nt", "sys", "commands"}  # pickle writes subprocess under its Python 2 name
 
 
 class _CarriesCode(Exception):

@@ -1,0 +1,92 @@
+import functools
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from detbake import export_onnx
+from detbake.demo import CHECKPOINTS
+from detbake.images.scenes import make_scene
+from tests.support import seeded
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Fail any test that skips, unless it needs a GPU.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_folders(tmp_path_factory):
+    """Caches and settings, ours and the training libraries', stay out of the user's home."""
+    for name in ("XDG_CACHE_HOME", "YOLO_CONFIG_DIR", "YOLOV5_CONFIG_DIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("DETBAKE_TEST_DATA", "no folder"))
+    if not (folder / "weights").is_dir():
+        pytest.skip("needs real weights and photos: set DETBAKE_TEST_DATA, as CONTRIBUTING.md describes")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def val_photos(data):
+    return sorted((data / "coco/val").glob("*.jpg"))
+
+
+@pytest.fixture(scope="session")
+def rtx():
+    if not importlib.util.find_spec("tensorrt_rtx"):
+        pytest.skip("needs TensorRT-RTX: pip install tensorrt-rtx-cu13")
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
+
+
+@pytest.fixture(scope="session")
+def upstream():
+    """Makes the training libraries importable in this process. Commands run as subprocesses never see them."""
+    folder = Path(__file__).parents[1] / ".upstream"
+    if not (folder / "ultralytics").is_dir():
+        pytest.skip("needs the training libraries of tests/upstream.txt, which `make test` installs")
+    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLOv5_AUTOINSTALL="false")
+    sys.path.append(str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """Export a checkpoint, or a demo family, once for each set of options. Tests must not change the file."""
+
+    @functools.cache
+    def export(checkpoint="retinanet", **options):
+        path = tmp_path_factory.mktemp("export") / "model.onnx"
+        export_onnx(CHECKPOINTS.get(checkpoint, checkpoint), path, **options)
+        return path
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A folder of 24 pictures for the demo detectors, in three proportions."""
+    folder = tmp_path_factory.mktemp("shapes")
+    for seed in range(24):
+        size = [(256, 256), (300, 400), (500, 320)][seed % 3]
+        Image.fromarray(make_scene(size, 100 + seed).pixels).save(folder / f"{seed:02}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def seeded_model(upstream, tmp_path_factory):
+    """One of `seeded.MODELS`, as its own library builds and saves it."""
+    return functools.cache(lambda name: seeded.make(name, tmp_path_factory.mktemp("seeded") / f"{name}.pt"))

@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+
+from detbake.core.geometry import place
+from detbake.core.spec import Preprocess
+from detbake.images.prepare import letterbox
+
+
+@pytest.mark.parametrize(("placement", "box"), [("center", [300, 300, 600, 600]), ("top_left", [300, 720, 600, 1020])])
+def test_boxes_return_to_a_full_hd_frame(placement, box):
+    at = place((1080, 1920), (640, 640), Preprocess(placement=placement))
+    assert at.restore(np.array([[100, 240, 200, 340]])).tolist() == [box]
+
+
+def test_boxes_are_clipped_to_the_picture():
+    at = place((1080, 1920), (640, 640), Preprocess())
+    assert at.restore(np.array([[-5, 0, 700, 640]])).tolist() == [[0, 0, 1920, 1080]]
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_the_pictures_own_outline_comes_back(seed):
+    rng = np.random.default_rng(seed)
+    height, width = (int(side) for side in np.exp(rng.uniform(0, 7.5, 2)))
+    rule = Preprocess(rng.choice(["nearest", "down"]), rng.choice(["center", "top_left"]))
+    canvas, at = letterbox(np.full((height, width, 3), 255, np.uint8), (96, 160), rule)
+    assert canvas.shape == (96, 160, 3)
+    rows, columns = np.nonzero(canvas[..., 0] == 255)
+    left, top, right, bottom = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
+    first_quarter = np.array([[left, top, (left + right) / 2, (top + bottom) / 2]])
+    np.testing.assert_allclose(at.restore(first_quarter), [[0, 0, width / 2, height / 2]], atol=1e-3)

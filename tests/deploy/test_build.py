@@ -1,0 +1,179 @@
+"""Engines are built by the real TensorRT-RTX, which needs no GPU for that. None is executed here."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import textwrap
+
+import onnx
+import pytest
+
+from detbake import DetbakeError, InputError, build_engine
+from detbake.core import progress
+from detbake.demo import CHECKPOINTS
+from detbake.deploy.engine_files import read_engine
+from detbake.plugins.artifact import read_artifact
+from tests.support import seeded
+from tests.support.commands import run
+
+FAMILIES = ["v5", "v7", "v8", "11", "x", "retinanet", "fcos"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_every_family_builds(name, precision, rtx, seeded_model, exported, shapes, tmp_path):
+    options = {"calib": shapes, "min_agreement": 0} if precision == "int8" else {}
+    file = exported(seeded_model(name).path, size=seeded.SIZE, precision=precision, **options)
+    metadata = build_engine(file, tmp_path / "a.engine")
+    assert (metadata.precision, metadata.nms_form) == (precision, "static")
+    plan, stored = read_engine(tmp_path / "a.engine")
+    assert stored == metadata
+    assert len(plan) > file.stat().st_size / 2
+
+
+@pytest.mark.parametrize("name", ["v5", "11", "x", "retinanet", "fcos"])
+@pytest.mark.parametrize("form", ["plugin", "none"])
+def test_dynamic_shapes_build(name, form, rtx, seeded_model, exported, tmp_path):
+    checkpoint = name if name in CHECKPOINTS else seeded_model(name).path
+    file = exported(checkpoint, size=128, dynamic_size=True, batch="dynamic", precision="fp16", nms=form)
+    profile = build_engine(file, tmp_path / "a.engine", opt_batch=2, max_size="256x320").engine.profile
+    assert (profile.min, profile.opt, profile.max) == ((1, 64, 64), (2, 128, 128), (8, 256, 320))
+
+
+@pytest.mark.parametrize(
+    "options", [{"nms": "onnx"}, {"conf": 0.001}, {"batch": 4, "input": "float", "agnostic": True}]
+)
+def test_other_forms_build_and_report_progress(options, rtx, exported, tmp_path):
+    file, events = exported(**options), []
+    token = progress.listener.set(lambda *event: events.append(event))
+    assert build_engine(file, tmp_path / "a.plan").nms_form == "static"
+    progress.listener.reset(token)
+    assert events
+
+
+def test_a_form_that_was_asked_for_is_never_swapped(rtx, exported, tmp_path):
+    with pytest.raises(InputError, match="cannot build the plugin form"):
+        build_engine(exported(), tmp_path / "a.engine", nms="plugin")
+
+
+def test_a_failed_build_leaves_the_old_pair(rtx, exported, tmp_path):
+    engine = tmp_path / "a.engine"
+    metadata = build_engine(exported(), engine)
+    model = onnx.load(exported(nms="static"))
+    model.graph.node[5].op_type = "Unheard"
+    onnx.save(model, tmp_path / "bad.onnx")
+    with pytest.raises(DetbakeError, match="could not parse"):
+        build_engine(tmp_path / "bad.onnx", engine)
+    assert read_engine(engine)[1] == metadata
+    engine.write_bytes(engine.read_bytes()[:-1])
+    with pytest.raises(InputError, match=r"truncated.*detbake build model\.onnx"):
+        read_engine(engine)
+
+
+@pytest.mark.parametrize(
+    ("export", "build", "message"),
+    [
+        ({}, {"max_batch": 4}, "--batch dynamic"),
+        ({}, {"max_size": 512}, "--dynamic-size"),
+        ({"batch": "dynamic"}, {"opt_batch": 9, "max_batch": 4}, "above --max-batch"),
+        ({"dynamic_size": True}, {"min_size": 512, "max_size": 256}, "rising order"),
+        ({"dynamic_size": True}, {"max_size": 500}, "use 512x512"),
+    ],
+)
+def test_impossible_profiles(export, build, message, exported, tmp_path):
+    with pytest.raises(InputError, match=message):
+        build_engine(exported(**export), tmp_path / "a.engine", **build)
+
+
+RECORDER = """
+    import json, sys, numpy, tensorrt_rtx as trt
+
+    class Recorder(trt.IPluginCreatorV3One):
+        # Declines to make a plugin, as returning one from Python aborts RTX's parser.
+        def create_plugin(self, name, fields, phase):
+            print(json.dumps({field.name: [field.type.name, *field.data.tolist()] for field in fields if field.size}))
+
+    recorder = Recorder()
+    recorder.name, recorder.plugin_version, recorder.plugin_namespace = "EfficientNMS_TRT", "1", ""
+    names = "score_threshold iou_threshold max_output_boxes background_class score_activation class_agnostic box_coding"
+    recorder.field_names = trt.PluginFieldCollection([trt.PluginField(name) for name in names.split()])
+    trt.get_plugin_registry().register_creator(recorder, "")
+    logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
+    network = trt.Builder(logger).create_network(0)
+    trt.OnnxParser(network, logger).parse(open(sys.argv[1], "rb").read())
+"""
+
+
+@pytest.mark.parametrize("lowered", [False, True])
+def test_the_real_parser_hands_the_plugin_its_fields(lowered, rtx, exported, tmp_path):
+    file = exported(conf=0, iou=1, max_det=77, agnostic=True, precision="fp16")
+    if lowered:
+        run("build", file, "-o", tmp_path / "a.engine", "--print-command", "--for", "10.3")
+        file = tmp_path / "a.trt10.3.onnx"
+    printed = subprocess.check_output([sys.executable, "-c", textwrap.dedent(RECORDER), file], text=True)
+    assert json.loads(printed) == {
+        "score_threshold": ["FLOAT32", 0.0],
+        "iou_threshold": ["FLOAT32", 1.0],
+        "max_output_boxes": ["INT32", 77],
+        "background_class": ["INT32", -1],
+        "score_activation": ["INT32", 0],
+        "class_agnostic": ["INT32", 1],
+        "box_coding": ["INT32", 0],
+    }
+
+
+@pytest.mark.parametrize(("version", "form"), [("10.3", "plugin"), ("11", "plugin"), ("rtx", "static")])
+def test_a_command_for_another_machine(version, form, exported, tmp_path):
+    engine = tmp_path / "my model; rm $HOME.engine"
+    result = run(
+        "build", exported(batch="dynamic"), "-o", engine, "--print-command", "--for", version, "--max-batch", 4
+    )
+    program, *words = shlex.split(result.stdout)
+    options = dict(word.partition("=")[::2] for word in words)
+    assert program == ("tensorrt_rtx" if version == "rtx" else "trtexec")
+    assert options["--saveEngine"] == str(engine)
+    assert options["--maxShapes"] == "images:4x256x256x3"
+    assert ("--stronglyTyped" in options) == (version != "rtx")
+    model, metadata = read_artifact(tmp_path / options["--onnx"])
+    assert not model.functions
+    assert any(node.op_type == "EfficientNMS_TRT" for node in model.graph.node) == (form == "plugin")
+    assert metadata.nms_form == json.loads(engine.with_suffix(".engine.json").read_text())["nms_form"] == form
+
+
+def test_a_command_leaves_an_existing_engine_its_metadata(rtx, exported, tmp_path):
+    metadata = build_engine(exported(), tmp_path / "a.engine")
+    assert run("build", exported("fcos"), "-o", tmp_path / "a.engine", "--print-command", "--for", "11").exit_code == 0
+    assert read_engine(tmp_path / "a.engine")[1] == metadata
+
+
+@pytest.fixture
+def fake_trtexec(tmp_path, monkeypatch):
+    """Tests how we drive the program, and nothing about TensorRT."""
+
+    def install(version, work):
+        script = tmp_path / "bin/trtexec"
+        script.parent.mkdir()
+        banner = f'echo "&&&& RUNNING TensorRT.trtexec [TensorRT v{version}] # trtexec"'
+        script.write_text(f'#!/bin/sh\n{banner}\n[ "$1" = --help ] && exit 0\n{work}\n')
+        script.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{script.parent}{os.pathsep}{os.environ['PATH']}")
+
+    return install
+
+
+def test_driving_trtexec(fake_trtexec, exported, tmp_path):
+    fake_trtexec("100300", 'echo "$@" > "${2#--saveEngine=}"')
+    assert build_engine(exported(), tmp_path / "a.engine", trtexec=True).engine.tensorrt == "TensorRT 10.3.0"
+    assert b"--stronglyTyped --noTF32 --skipInference --timingCacheFile=" in read_engine(tmp_path / "a.engine")[0]
+
+
+@pytest.mark.parametrize(
+    ("version", "message"), [("110100", r"status 3: \[E\] no memory"), ("8601", "10.3 or later.*TensorRT 8.6.1")]
+)
+def test_trtexec_failures(version, message, fake_trtexec, exported, tmp_path):
+    fake_trtexec(version, "echo '[E] no memory'; echo bye; exit 3")
+    with pytest.raises(DetbakeError, match=message):
+        build_engine(exported(), tmp_path / "a.engine", trtexec=True)
+    assert not (tmp_path / "a.engine").exists()

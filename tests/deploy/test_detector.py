@@ -1,0 +1,121 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from detbake import DetbakeError, Detector, InputError
+from detbake.core.resources import has_nvidia_driver
+from tests.support.compare import assert_same, columns
+
+
+@pytest.fixture(scope="module")
+def detector(exported):
+    return Detector(exported())
+
+
+@pytest.fixture
+def pictures(shapes):
+    return sorted(shapes.iterdir())
+
+
+def test_every_route_gives_the_same(detector, pictures):
+    path = pictures[1]
+    expected, bgr = detector(path), cv2.imread(str(path))
+    assert (expected.source, expected.width, expected.height) == (str(path), 400, 300)
+    assert expected.class_names == [("circle", "square", "triangle")[i] for i in expected.class_ids]
+    for found in (detector(Image.open(path)), detector(bgr, "bgr"), detector(bgr[..., ::-1], "rgb")):
+        assert_same(columns(expected), columns(found), 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("picture", "color", "message"),
+    [
+        (np.zeros((9, 9, 3), np.uint8), None, "must state its channel order"),
+        (np.zeros((9, 9, 3), np.uint8), "hsv", "one of rgb, bgr"),
+        (np.zeros((9, 9, 3), np.float32), "rgb", "got float32"),
+        (np.zeros((3, 9, 9), np.uint8), "rgb", r"got uint8 \[3, 9, 9\]"),
+        (np.zeros((0, 9, 3), np.uint8), "rgb", "must be uint8"),
+        (None, "bgr", "got NoneType"),
+        ("absent.jpg", None, "cannot read absent.jpg"),
+    ],
+)
+def test_bad_pictures(detector, picture, color, message):
+    with pytest.raises(InputError, match=message):
+        detector(picture, color)
+
+
+@pytest.mark.parametrize("batch", [1, 5, "dynamic"])
+def test_a_stream_keeps_order_and_results(batch, detector, exported, pictures):
+    streamed = list(Detector(exported(batch=batch)).stream(pictures))
+    assert [found.source for found in streamed] == list(map(str, pictures))
+    for path, found in zip(pictures, streamed, strict=True):
+        assert_same(columns(detector(path)), columns(found))
+
+
+def test_a_stream_reads_only_a_little_ahead(detector, pictures):
+    taken = []
+    stream = detector.stream(taken.append(index) or pictures[0] for index in range(10**9))
+    next(stream)
+    stream.close()
+    assert len(taken) < 16
+
+
+def test_a_live_source_may_reuse_its_buffer(detector, exported, pictures):
+    frames = [cv2.imread(str(path))[..., ::-1] for path in pictures[::3]]
+    buffer = np.empty_like(frames[0])
+    streamed = Detector(exported(batch=5)).stream((np.copyto(buffer, frame) or buffer for frame in frames), "rgb")
+    for frame, found in zip(frames, streamed, strict=True):
+        assert_same(columns(detector(frame, "rgb")), columns(found))
+
+
+def test_a_bad_file_in_a_stream_loses_no_other(exported, pictures):
+    detector, mixed, errors = Detector(exported(batch=5)), [*pictures[:2], "absent.png", pictures[2]], []
+    stream = detector.stream(mixed)
+    assert [next(stream).source, next(stream).source] == list(map(str, pictures[:2]))
+    with pytest.raises(InputError, match=r"absent\.png"):
+        next(stream)
+    assert len(list(detector.stream(mixed, on_error=errors.append))) == 3
+    assert len(errors) == 1
+
+
+@pytest.mark.parametrize("conf", [0.01, 0.8])
+@pytest.mark.parametrize("form", ["plugin", "static", "none"])
+def test_another_threshold_equals_an_export_at_it(conf, form, exported, pictures):
+    expected, found = Detector(exported("fcos", conf=conf)), Detector(exported("fcos", nms=form), conf=conf)
+    assert_same(columns(expected(pictures[2])), columns(found(pictures[2])))
+
+
+def test_threads_may_share_one(detector, pictures):
+    with ThreadPoolExecutor(4) as pool:
+        for path, found in zip(pictures, pool.map(detector, pictures), strict=True):
+            assert_same(columns(detector(path)), columns(found))
+
+
+def test_closing(exported, pictures):
+    with Detector(exported()) as detector:
+        pass
+    with pytest.raises(DetbakeError, match="closed"):
+        detector(pictures[0])
+
+
+def test_it_says_where_it_runs(detector, exported):
+    assert Detector(exported(), device="cpu").runtime.endswith("on the CPU")
+    if not has_nvidia_driver():
+        assert "on the CPU (" in detector.runtime
+        with pytest.raises(DetbakeError, match="cannot run on CUDA"):
+            Detector(exported(), device="cuda")
+
+
+def test_a_fixed_size_is_not_overridden(exported):
+    with pytest.raises(InputError, match="takes only 256x256"):
+        Detector(exported(), size=320)
+
+
+def test_inference_never_imports_torch(exported, pictures):
+    code = "import sys; sys.modules['torch'] = None; from detbake.cli import main; main()"
+    command = [sys.executable, "-c", code, "predict", exported(), pictures[0], "--conf", "0.1"]
+    assert "nothing" not in subprocess.check_output(command, text=True)

@@ -1,0 +1,61 @@
+"""The export's own check must catch a fault in any stage, although the probe holds nothing above the threshold."""
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import pytest
+
+from detbake import CheckError, Detector, export_onnx
+from detbake.core.spec import NmsSettings
+from detbake.export import pipeline
+from detbake.export.check import probe_pictures
+from detbake.plugins.artifact import to_onnx
+from detbake.plugins.attach import attach_nms
+
+CONF = 0.999
+
+
+def first(graph, scope, op):
+    return next(node for node in graph.nodes if node.name.startswith(scope) and node.op == op)
+
+
+def scale_constant(node, index, factor):
+    node.inputs[index] = gs.Constant("planted", node.inputs[index].values * np.float32(factor))
+
+
+FAULTS = {
+    "normalisation": ("network", lambda g: scale_constant(first(g, "input", "Mul"), 1, 1.02)),
+    "weights": ("network", lambda g: scale_constant(first(g, "network/model.4", "Conv"), 1, 1.02)),
+    "grid": ("decode", lambda g: scale_constant(first(g, "decode", "Gather"), 0, 1.01)),
+    "selection": ("decode", lambda g: first(g, "decode", "TopK").attrs.update(largest=0)),
+    "iou": ("NMS", lambda g: attach_nms(g, "plugin", NmsSettings(CONF, iou=0.45, max_candidates=500))),
+    "conf": ("NMS", lambda g: attach_nms(g, "plugin", NmsSettings(0.9, iou=0.7, max_candidates=500))),
+    "labels": ("NMS", lambda g: attach_nms(g, "plugin", NmsSettings(CONF, 0.7, multi_label=True, max_candidates=500))),
+}
+
+
+@pytest.fixture
+def options(seeded_model):
+    return {"checkpoint": seeded_model("v8").path, "conf": CONF, "max_candidates": 500}
+
+
+def test_the_probe_holds_no_object(options, exported):
+    detector = Detector(exported(**options))
+    assert not any(len(detector(picture, "rgb")) for picture in probe_pictures(detector.metadata.size))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_named_and_the_old_file_stays(fault, options, monkeypatch, tmp_path):
+    stage, plant = FAULTS[fault]
+    honest = pipeline.assemble
+
+    def assemble(network, decode, metadata):
+        graph = gs.import_onnx(honest(network, decode, metadata))
+        plant(graph)
+        return to_onnx(graph, metadata)
+
+    monkeypatch.setattr(pipeline, "assemble", assemble)
+    output = tmp_path / "model.onnx"
+    output.write_bytes(b"the last good export")
+    with pytest.raises(CheckError, match=f"{stage} check failed"):
+        export_onnx(output=output, **options)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the last good export"]

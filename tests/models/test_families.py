@@ -1,0 +1,72 @@
+"""Every family against its own library's inference, preprocessing, decode and NMS included."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from train_demo import make_model
+
+from detbake import Detector, export_onnx
+from detbake.demo import CHECKPOINTS
+from detbake.images.scenes import make_scene
+from detbake.models.loading import load_checkpoint
+from tests.support import seeded
+from tests.support.compare import assert_same, columns, count_matches
+
+PICTURE = make_scene(seeded.SIZE, 7).pixels
+
+
+@pytest.mark.parametrize("name", seeded.MODELS)
+def test_finds_what_upstream_finds(name, seeded_model, exported):
+    model = seeded_model(name)
+    conf = float(model.detect(PICTURE, 0.05)[1][:60][-2:].mean())  # many detections, and none right at the threshold
+    detector = Detector(exported(model.path, size=seeded.SIZE, conf=conf))
+    assert detector.metadata.family == model.family
+    assert_same(model.detect(PICTURE, conf), columns(detector(PICTURE, "rgb")), least=20)
+
+
+@pytest.mark.parametrize("fault", ["colour order", "anchors", "offset"])
+def test_the_comparison_notices_a_wrong_convention(fault, seeded_model, monkeypatch, tmp_path):
+    model = seeded_model("v8")
+    loaded = load_checkpoint(model.path)
+    ours, decoder = loaded.model, loaded.model.decoder
+    wrong = {
+        "colour order": replace(ours, preprocess=replace(ours.preprocess, color="bgr")),
+        "anchors": replace(ours, decoder=replace(decoder, anchors=decoder.anchors[::-1])),
+        "offset": replace(ours, decoder=replace(decoder, coding=replace(decoder.coding, offset=0))),
+    }[fault]
+    monkeypatch.setattr("detbake.export.pipeline.load_checkpoint", lambda *_: replace(loaded, model=wrong))
+    export_onnx(model.path, tmp_path / "wrong.onnx", size=seeded.SIZE, conf=0.2)
+    expected = model.detect(PICTURE, 0.2)
+    found = columns(Detector(tmp_path / "wrong.onnx")(PICTURE, "rgb"))
+    assert count_matches(expected, found, 1, 0.005) < len(expected[1]) / 2
+
+
+def demo_in_torchvision(family, **options):
+    model = make_model(family, **options)
+    model.load_state_dict(torch.load(CHECKPOINTS[family])["model"])
+    return model
+
+
+@pytest.mark.parametrize("family", CHECKPOINTS)
+@pytest.mark.parametrize("size", [(256, 256), (160, 352)])  # strides 64 and 128 divide neither side of the second
+def test_trained_demo_matches_torchvision(family, size, exported):
+    oracle = demo_in_torchvision(family, min_size=size[0], max_size=size[1])
+    detector = Detector(exported(family, size=size, conf=0.1))
+    for seed in range(8):
+        pixels = make_scene(size, seed).pixels
+        assert_same(seeded.torchvision_detect(oracle, pixels, 0.1), columns(detector(pixels, "rgb")))
+
+
+@pytest.mark.parametrize("family", CHECKPOINTS)
+def test_demo_finds_the_shapes_that_were_drawn(family, exported):
+    detector = Detector(exported(family, conf=0.5))
+    drawn = matched = found = 0
+    for seed in range(20):
+        scene = make_scene((480, 640), seed)
+        result = detector(scene.pixels, "rgb")
+        truth = (scene.boxes, np.ones(len(scene.boxes)), scene.class_ids)
+        matched += count_matches(truth, columns(result), pixels=10, score=0.5)
+        drawn, found = drawn + len(scene.boxes), found + len(result)
+    assert matched >= 0.9 * max(drawn, found)

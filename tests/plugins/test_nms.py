@@ -1,0 +1,114 @@
+"""Every form gives the reference's outputs, bit for bit. "kernel" is the plugin form around a model of the plugin."""
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+
+from detbake.core.spec import NmsSettings
+from detbake.plugins.reference import efficient_nms
+from detbake.plugins.static_form import DEPTH
+from tests.support.nms import run_form
+
+FORMS = ["plugin", "onnx", "static", "kernel"]
+each_form = pytest.mark.parametrize("form", FORMS)
+
+
+def agreed(form, settings, boxes, scores):
+    boxes, scores = np.array(boxes, np.float32), np.array(scores, np.float32)
+    expected = efficient_nms(boxes, scores, settings, settings.candidate_cap(form))
+    for ours, theirs in zip(run_form(form, settings, boxes, scores), expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    return expected
+
+
+def crowd(rng, batch, cells, classes, field=200):
+    corners = rng.uniform(0, field, (batch, cells, 2))
+    boxes = np.concatenate([corners, corners + rng.uniform(20, 80, corners.shape)], axis=2)
+    return boxes.astype(np.float32), (rng.uniform(0, 1, (batch, cells, classes)) ** 3).astype(np.float32)
+
+
+def chain(length):
+    """Each box overlaps only its neighbours, and scores less than the one before."""
+    boxes = np.array([0, 0, 100, 100]) + np.arange(length)[:, None] * np.array([30, 0, 30, 0])
+    return boxes[None], np.linspace(0.9, 0.3, length).reshape(1, -1, 1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_reference_agrees_with_torchvision(seed):
+    boxes, scores = crowd(np.random.default_rng(seed), 1, 400, 4)
+    count, kept_boxes, _, kept_classes = efficient_nms(boxes, scores, NmsSettings(multi_label=True), 3840)
+    cells, classes = np.nonzero(scores[0] >= 0.25)
+    kept = torchvision.ops.batched_nms(*map(torch.tensor, (boxes[0, cells], scores[0, cells, classes], classes)), 0.45)
+    assert 50 < len(kept[:300]) == count[0, 0] < len(cells)
+    np.testing.assert_array_equal(kept_boxes[0, : count[0, 0]], boxes[0, cells[kept[:300]]])
+    np.testing.assert_array_equal(kept_classes[0, : count[0, 0]], classes[kept[:300]])
+
+
+@each_form
+@pytest.mark.parametrize("seed", range(40))
+def test_random_batches(form, seed):
+    rng = np.random.default_rng(seed)
+    boxes, scores = crowd(rng, 3, int(rng.choice([1, 7, 60, 150])), int(rng.choice([1, 2, 5])))
+    if seed % 2:  # a coarse grid makes tied scores, and scores and overlaps exactly at the thresholds
+        boxes, scores = (boxes / 20).round() * 20, (scores * 8).round() / 8
+    flipped, empty = rng.random((2, *boxes.shape[:2])) < 0.05
+    boxes[flipped], boxes[empty, 2] = boxes[flipped][:, [2, 3, 0, 1]], boxes[empty, 0]
+    scores[1], scores[2, 0, 0] = 0, 1
+    settings = NmsSettings(
+        conf=float(rng.choice([0, 0.001, 0.25, 0.5, 1])),
+        iou=float(rng.choice([0.25, 0.5, 0.7, 1])),
+        max_det=int(rng.choice([1, 10, 100])),
+        multi_label=bool(rng.integers(2)),
+        agnostic=bool(rng.integers(2)),
+        max_candidates=int(rng.choice([20, 1000])),
+    )
+    counts = agreed(form, settings, boxes, scores)[0]
+    assert counts[2] > 0
+    assert (counts[1] == 0) == (settings.conf > 0)
+
+
+@each_form
+def test_both_thresholds_are_inclusive(form):
+    boxes = [[[0, 0, 10, 10], [0, 0, 10, 5], [50, 50, 60, 60], [80, 80, 90, 90]]]
+    scores = [[[0.9], [0.8], [0.3], [np.nextafter(np.float32(0.3), np.float32(0))]]]
+    count, _, kept, _ = agreed(form, NmsSettings(conf=0.3, iou=0.5), boxes, scores)
+    assert kept[0, : count[0, 0]].tolist() == pytest.approx([0.9, 0.3])
+
+
+@each_form
+@pytest.mark.parametrize("conf", [0.001, 0.25])
+def test_no_candidates(form, conf):
+    boxes, scores = crowd(np.random.default_rng(0), 2, 50, 3)
+    assert not any(output.any() for output in agreed(form, NmsSettings(conf=conf), boxes, scores * 1e-4))
+
+
+@each_form
+@pytest.mark.parametrize(("multi_label", "classes"), [(False, [0]), (True, [0, 1])])
+def test_labels_for_one_box(form, multi_label, classes):
+    count, _, _, found = agreed(form, NmsSettings(multi_label=multi_label), [[[0, 0, 9, 9]]], [[[0.6, 0.5]]])
+    assert found[0, : count[0, 0]].tolist() == classes
+
+
+@pytest.mark.parametrize("form", FORMS[:3])
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_more_candidates_than_the_cap(form, multi_label):
+    settings = NmsSettings(conf=0.1, multi_label=multi_label)
+    boxes, scores = crowd(np.random.default_rng(0), 1, 6000, 2, field=40)
+    scores += 0.2
+    boxes[0, 0], scores[0, 0] = [900, 900, 950, 950], 0.15  # alone, and the worst of all
+    capped = agreed(form, settings, boxes, scores)[0]
+    assert 0 < capped[0, 0] < efficient_nms(boxes, scores, settings, cap=10**6)[0][0, 0]
+
+
+@each_form
+@pytest.mark.parametrize("length", [2, 30, DEPTH])
+def test_chains_within_the_depth(form, length):
+    assert agreed(form, NmsSettings(), *chain(length))[0] == (length + 1) // 2
+
+
+def test_a_chain_beyond_the_depth_loses_nothing():
+    boxes, scores = (array.astype(np.float32) for array in chain(DEPTH + 20))
+    exact = agreed("onnx", NmsSettings(), boxes, scores)[2]
+    static = run_form("static", NmsSettings(), boxes, scores)[2]
+    assert set(exact[0]) < set(static[0])

@@ -1,0 +1,75 @@
+"""Trained weights on real photos, against what the upstream code found in them."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from measuring import CHECKPOINTS, coco_map, detect_val
+
+from detbake import Detector
+from detbake.images.prepare import letterbox
+from detbake.images.reading import read_picture
+from detbake.metrics.fidelity import measure_fidelity
+from detbake.plugins.artifact import read_artifact, to_onnx
+from detbake.plugins.reference import efficient_nms
+from detbake.plugins.session import cpu_session
+from tests.support.commands import run_fresh
+from tests.support.compare import assert_same, columns, count_matches
+from tests.support.nms import nms_graph
+
+UPSTREAM_MAP = {"yolo11n": 40.87, "yolov5n": 29.81}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize(("precision", "share", "pixels", "score"), [("fp32", 0.99, 1, 0.005), ("fp16", 0.98, 2, 0.02)])
+def test_upstreams_detections_are_found(name, precision, share, pixels, score, data, tmp_path):
+    model, lines = tmp_path / "model.onnx", tmp_path / "found.jsonl"
+    done = run_fresh("export", data / "weights" / CHECKPOINTS[name], "-o", model, "--precision", precision)
+    assert done.returncode == 0, done.stderr
+    assert run_fresh("predict", model, data / "coco/val", "--jsonl", lines).returncode == 0
+    expected, found = (
+        [[json.loads(line)[key] for key in ("boxes", "scores", "class_ids")] for line in path.read_text().splitlines()]
+        for path in (data / f"expected/{name}.jsonl", lines)
+    )
+    matched = sum(count_matches(*pair, pixels, score) for pair in zip(expected, found, strict=True))
+    wanted, given = (sum(len(picture[1]) for picture in side) for side in (expected, found))
+    assert matched >= share * wanted > 1000
+    assert given - matched <= (1 - share) * wanted
+
+
+@pytest.mark.parametrize("name", UPSTREAM_MAP)
+def test_int8_keeps_the_accuracy(name, data, exported):
+    checkpoint = data / "weights" / CHECKPOINTS[name]
+    int8 = exported(checkpoint, precision="int8", calib=data / "coco/calib")
+    reference, found = (detect_val(file, data, 0.001) for file in (exported(checkpoint), int8))
+    assert coco_map(reference, data) == pytest.approx(UPSTREAM_MAP[name], abs=0.1)
+    assert coco_map(found, data) >= UPSTREAM_MAP[name] - 1.5
+    assert read_artifact(int8)[1].quantization.int8_share >= 0.9
+    assert measure_fidelity(reference, found, 0.25).agreement >= 93
+
+
+def test_the_static_form_is_exact_on_every_photo(data, val_photos, exported):
+    """The reference sees every cell, with the plugin's own cap of 5,000 pairs."""
+    model, metadata = read_artifact(exported(data / "weights/yolo11n.pt", nms="none"))
+    network = cpu_session(model.SerializeToString())
+    settings = [replace(metadata.nms, conf=conf) for conf in (0.25, 0.001)]
+    forms = [cpu_session(to_onnx(nms_graph("static", s, 8400, 80)).SerializeToString()) for s in settings]
+    total = 0
+    for photo in val_photos:
+        canvas, _ = letterbox(read_picture(photo), metadata.size, metadata.preprocess)
+        boxes, scores = network.run(None, {"images": canvas[None]})
+        for form, setting in zip(forms, settings, strict=True):
+            expected = efficient_nms(boxes, scores, setting, cap=5000)
+            for ours, theirs in zip(form.run(None, {"boxes": boxes, "scores": scores}), expected, strict=True):
+                np.testing.assert_array_equal(ours, theirs, err_msg=f"{photo.name} at {setting.conf}")
+            total += expected[0].sum()
+    assert total > 10_000
+
+
+@pytest.mark.parametrize("name", ["yolo11n", "yolov5n", "yolox_nano"])
+def test_a_batch_gives_each_photo_its_solo_result(name, data, val_photos, exported):
+    checkpoint, photos = data / "weights" / CHECKPOINTS[name], val_photos[:5]
+    solo = Detector(exported(checkpoint))
+    for photo, found in zip(photos, Detector(exported(checkpoint, batch=3)).stream(photos), strict=True):
+        assert_same(columns(solo(photo)), columns(found))
