@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from detbake import __version__
-from detbake.cli import build, demo, export, inspect, predict
+from detbake.cli import bench, build, demo, doctor, export, inspect, predict
 from detbake.cli.terminal import reported
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (demo.demo, export.export, build.build, predict.predict, inspect.inspect):
+for command in (demo.demo, export.export, build.build, predict.predict, bench.bench, inspect.inspect, doctor.doctor):
     app.command()(command)
 
 

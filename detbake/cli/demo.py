@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Option
 
 from detbake.cli.predict import predict
-from detbake.core.files import replacing
 
 log = logging.getLogger(__name__)
 
@@ -16,17 +15,12 @@ def demo(
     output: Annotated[Path, Option("-o", "--output", help="A folder for all that it writes.")] = Path("demo-output"),
 ) -> None:
     """Run the whole job, offline, on two tiny detectors that come with detbake."""
-    from PIL import Image
-
-    from detbake.demo import CHECKPOINTS, sample_scenes
+    from detbake.demo import CHECKPOINTS, write_samples
     from detbake.deploy.build import build_engine
     from detbake.deploy.tensorrt_api import INSTALL_HINT, installed_module
     from detbake.export.pipeline import export_onnx
 
-    pictures = [output / "pictures" / f"shapes{index}.jpg" for index in range(4)]
-    for path, scene in zip(pictures, sample_scenes(len(pictures)), strict=True):
-        with replacing(path) as scratch:
-            Image.fromarray(scene.pixels).save(scratch, "JPEG", quality=95)
+    pictures = write_samples(output / "pictures", 4)
     for family, checkpoint in CHECKPOINTS.items():
         onnx = output / f"{family}.onnx"
         export_onnx(checkpoint, onnx, conf=0.5)

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
+from detbake.cli.options import MetadataOption
 from detbake.cli.summary import describe_artifact, describe_classes, describe_preprocess, describe_thresholds
 from detbake.cli.terminal import print_fields
 from detbake.core.metadata import Metadata
@@ -13,7 +14,7 @@ from detbake.core.spec import format_size
 
 def inspect(
     file: Annotated[Path, Argument(help="A checkpoint, an ONNX file or an engine.")],
-    metadata: Annotated[Path | None, Option(help="For an engine from trtexec: its JSON or its ONNX file.")] = None,
+    metadata: MetadataOption = None,
 ) -> None:
     """Summarise a checkpoint, an ONNX file or an engine."""
     from detbake.deploy.engine_files import is_engine, read_engine

@@ -10,23 +10,25 @@ from typing import Annotated, TextIO
 
 from typer import Argument, Option
 
+from detbake.cli.options import BatchOption, DeviceOption, MetadataOption, SizeOption
 from detbake.cli.summary import describe_detections
 from detbake.core.errors import InputError
 from detbake.core.files import replacing, require_writable
 from detbake.core.progress import track
-from detbake.core.spec import Device
 
 log = logging.getLogger(__name__)
 
 
 def predict(
-    artifact: Annotated[Path, Argument(help="An ONNX file from `detbake export`.")],
+    artifact: Annotated[Path, Argument(help="An ONNX file or an engine.")],
     sources: Annotated[list[Path], Argument(help="Pictures, and folders of them.")],
     jsonl: Annotated[Path | None, Option(help="Write a line of JSON for each picture; - is standard output.")] = None,
     save: Annotated[Path | None, Option(help="A folder for the pictures with their boxes drawn.")] = None,
     conf: Annotated[float | None, Option(help="The lowest score to keep.  [default: as exported]")] = None,
-    size: Annotated[str | None, Option(help="The input size, if it is dynamic.  [default: as exported]")] = None,
-    device: Annotated[Device, Option(help="auto takes CUDA where it works.")] = "auto",
+    size: SizeOption = None,
+    batch: BatchOption = None,
+    device: DeviceOption = "auto",
+    metadata: MetadataOption = None,
 ) -> None:
     """Detect objects in pictures.
 
@@ -35,13 +37,14 @@ def predict(
     detbake predict best.onnx photos/ --jsonl found.jsonl
     """
     from detbake.deploy.detector import Detector
+    from detbake.deploy.engine_files import sidecar_of
     from detbake.images.gallery import Gallery
     from detbake.images.sources import list_pictures
 
     pictures = [path for source in sources for path in list_pictures(source)]
     gallery = Gallery(save, sources, pictures) if save else None
     if jsonl:
-        require_writable(jsonl, artifact, *pictures)
+        require_writable(jsonl, artifact, metadata or sidecar_of(artifact), *pictures)
     unreadable: list[InputError] = []
 
     def note(error: InputError) -> None:
@@ -49,7 +52,10 @@ def predict(
         if len(pictures) > 1:
             log.error("%s", error)
 
-    with Detector(artifact, conf=conf, size=size, device=device) as detector, _opened(jsonl) as lines:
+    with (
+        Detector(artifact, conf=conf, size=size, batch=batch, device=device, metadata=metadata) as detector,
+        _opened(jsonl) as lines,
+    ):
         log.info("Running on %s", detector.runtime)
         for found in track(detector.stream(pictures, on_error=note), "Detecting", len(pictures)):
             if lines is None:

@@ -94,6 +94,8 @@ class EngineInfo:
     """The name of the file that it was built from."""
     sha256: str | None = None
     """Of the plan; None if that is built elsewhere."""
+    gpu: str | None = None
+    """The one in the machine that built it, if any."""
 
 
 @dataclass(frozen=True)

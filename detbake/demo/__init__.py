@@ -2,11 +2,19 @@
 
 from pathlib import Path
 
-from detbake.images.scenes import Scene, make_scene
+from PIL import Image
+
+from detbake.core.files import replacing
+from detbake.core.spec import Size
+from detbake.images.scenes import make_scene
 
 CHECKPOINTS = {family: Path(__file__).with_name(f"shapes_{family}.pt") for family in ("retinanet", "fcos")}
 
 
-def sample_scenes(count: int) -> list[Scene]:
-    """Pictures that neither detector was trained on, and that need scaling and padding."""
-    return [make_scene((480, 640), seed) for seed in range(count)]
+def write_samples(folder: Path, count: int, size: Size = (480, 640)) -> list[Path]:
+    """JPEG pictures that neither detector was trained on, and that need scaling and padding."""
+    paths = [folder / f"shapes{seed}.jpg" for seed in range(count)]
+    for seed, path in enumerate(paths):
+        with replacing(path) as scratch:
+            Image.fromarray(make_scene(size, seed).pixels).save(scratch, "JPEG", quality=90)
+    return paths

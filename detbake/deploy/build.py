@@ -15,6 +15,7 @@ from detbake.core.metadata import EngineInfo, Metadata
 from detbake.core.spec import NmsChoice, SizeLike, require_choice
 from detbake.deploy import trtexec as tool
 from detbake.deploy.engine_files import ENGINE_SUFFIXES, is_engine, sidecar_of
+from detbake.deploy.gpu.driver import find_gpu
 from detbake.deploy.profile import ProfileRequest
 from detbake.deploy.target import Target, lower
 from detbake.deploy.tensorrt_api import load_tensorrt
@@ -57,7 +58,8 @@ def build_engine(
     cache.parent.mkdir(parents=True, exist_ok=True)
     log.info("Building with %s", target)
     plan = builder(lowered, metadata, shapes, tf32, cache)
-    info = EngineInfo(str(target), shapes, tf32, onnx.name, hashlib.sha256(plan).hexdigest())
+    gpu = find_gpu()
+    info = EngineInfo(str(target), shapes, tf32, onnx.name, hashlib.sha256(plan).hexdigest(), str(gpu) if gpu else None)
     metadata = replace(metadata, engine=info)
     write_together({output: plan, sidecar_of(output): metadata.to_json(indent=2).encode()})
     return metadata

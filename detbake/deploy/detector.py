@@ -3,19 +3,20 @@
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 
 from detbake.core.detections import Detections
-from detbake.core.errors import DetbakeError, InputError
+from detbake.core.errors import InputError
 from detbake.core.files import PathLike
 from detbake.core.resources import usable_cores
 from detbake.core.spec import Color, Device, SizeLike, require_choice, require_score
 from detbake.deploy.engine_files import is_engine
 from detbake.deploy.runner import Prepared, Runner
-from detbake.images.reading import Picture
+from detbake.images.reading import Picture, is_on_gpu
 from detbake.plugins.reference import NmsOutputs
 
 _Item = tuple[str | None, Prepared]
@@ -23,27 +24,51 @@ _Item = tuple[str | None, Prepared]
 
 
 class Detector:
-    """Runs an exported ONNX file. Threads may share one.
+    """Runs an exported ONNX file or an engine. Threads may share one.
 
-    `conf` replaces the exported score threshold. `size` chooses the input size of a file exported with a dynamic one.
-    `device` "auto" takes CUDA where it works, and `runtime` says what was taken.
+    `conf` replaces the exported score threshold. `size` and `batch` choose among those that a dynamic artifact takes.
+    `device` "auto" takes CUDA where it works. `metadata` is the JSON or ONNX file of an engine that trtexec built.
     """
 
     def __init__(
-        self, artifact: PathLike, *, conf: float | None = None, size: SizeLike | None = None, device: Device = "auto"
+        self,
+        artifact: PathLike,
+        *,
+        conf: float | None = None,
+        size: SizeLike | None = None,
+        batch: int | None = None,
+        device: Device = "auto",
+        metadata: PathLike | None = None,
     ) -> None:
         require_choice("device", device, Device)
         if conf is not None:
             require_score("conf", conf)
-        self._runner: Runner | None = _open_runner(Path(artifact), device, conf, size)
-        self.metadata, self.runtime = self._runner.metadata, self._runner.description
+        path, metadata_file = Path(artifact), None if metadata is None else Path(metadata)
+        self._use(_open_runner(path, metadata_file, device, conf, size, batch), conf)
+
+    @classmethod
+    def from_runner(cls, runner: Runner) -> "Detector":
+        """For a runtime of your own."""
+        detector = cls.__new__(cls)
+        detector._use(runner, None)
+        return detector
+
+    def _use(self, runner: Runner, conf: float | None) -> None:
+        self.runner, self.metadata = runner, runner.metadata
         self.conf = self.metadata.nms.conf if conf is None else conf
 
+    @property
+    def runtime(self) -> str:
+        """What it runs on, in words."""
+        return self.runner.description
+
     def __call__(self, picture: Picture, color: Color | None = None) -> Detections:
-        """Detect in a file, a PIL image or a uint8 [H, W, 3] array. An array must state its `color` order."""
-        runner = self._open()
-        batch = [(_source_of(picture), runner.prepare(picture, color))]
-        return self._collect(batch, runner.submit([batch[0][1]]))[0]
+        """Detect in a file, a PIL image or a uint8 [H, W, 3] array, which must state its `color` order.
+
+        An engine also takes an array that is already on the GPU.
+        """
+        prepared = self.runner.prepare(picture, color)
+        return self.collect([(_source_of(picture), prepared)], self.runner.submit([prepared])())[0]
 
     def stream(
         self,
@@ -57,21 +82,22 @@ class Detector:
         """
         if isinstance(pictures, str | os.PathLike):
             raise InputError(f"stream takes many pictures, such as a list of paths; got the one path {pictures}")
-        runner = self._open()
+        runner = self.runner
         under_way: deque[tuple[list[_Item], Callable[[], NmsOutputs]]] = deque()
         batch: list[_Item] = []
 
         def advance(leave: int) -> Iterator[Detections]:
             if batch:
-                under_way.append((batch.copy(), self._open().submit([prepared for _, prepared in batch])))
+                under_way.append((batch.copy(), runner.submit([prepared for _, prepared in batch])))
                 batch.clear()
             while len(under_way) > leave:
-                yield from self._collect(*under_way.popleft())
+                started, wait = under_way.popleft()
+                yield from self.collect(started, wait())
 
         with closing(_prepare_ahead(runner, pictures, color)) as ahead:
-            for source, future in ahead:
+            for source, prepared in ahead:
                 try:
-                    batch.append((source, future.result()))
+                    batch.append((source, prepared()))
                 except InputError as error:
                     if on_error is None:
                         yield from advance(leave=0)
@@ -82,9 +108,7 @@ class Detector:
         yield from advance(leave=0)
 
     def close(self) -> None:
-        runner, self._runner = self._runner, None
-        if runner is not None:
-            runner.close()
+        self.runner.close()
 
     def __enter__(self) -> "Detector":
         return self
@@ -92,25 +116,34 @@ class Detector:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _open(self) -> Runner:
-        if self._runner is None:
-            raise DetbakeError("this Detector is closed")
-        return self._runner
-
-    def _collect(self, batch: Sequence[_Item], wait: Callable[[], NmsOutputs]) -> list[Detections]:
-        outputs, names = wait(), self.metadata.class_names
+    def collect(self, batch: Sequence[_Item], outputs: NmsOutputs) -> list[Detections]:
+        """Turn a runner's outputs into each picture's detections."""
+        names = self.metadata.class_names
+        if (highest := outputs[3].max()) >= len(names):
+            raise InputError(
+                f"the model gave class {highest}, but its metadata has only {len(names)}; is it another's?"
+            )
         return [
             Detections.from_outputs(outputs, row, prepared.placement, names, source).above(self.conf)
             for row, (source, prepared) in enumerate(batch)
         ]
 
 
-def _open_runner(path: Path, device: Device, conf: float | None, size: SizeLike | None) -> Runner:
+def _open_runner(
+    path: Path, metadata: Path | None, device: Device, conf: float | None, size: SizeLike | None, batch: int | None
+) -> Runner:
+    """Each runtime is imported only when it is used."""
     if is_engine(path):
-        raise InputError(f"{path} is an engine; detbake predicts from the ONNX file that it was built from")
+        from detbake.deploy.engine_runner import open_engine
+
+        if device == "cpu":
+            raise InputError(f"{path} is an engine, which cannot run on the CPU; use its ONNX file")
+        return open_engine(path, metadata, conf, size, batch)
     from detbake.deploy.onnx_runner import OnnxRunner
 
-    return OnnxRunner(path, device, conf, size)
+    if metadata is not None:
+        raise InputError(f"--metadata is for engines, whose names end in .engine, .plan or .trt; got {path}")
+    return OnnxRunner(path, device, conf, size, batch)
 
 
 def _source_of(picture: Picture) -> str | None:
@@ -119,15 +152,19 @@ def _source_of(picture: Picture) -> str | None:
 
 def _prepare_ahead(
     runner: Runner, pictures: Iterable[Picture], color: Color | None
-) -> Generator[tuple[str | None, Future[Prepared]], None, None]:
-    """Files are read ahead on other threads. A frame in memory is taken at once: its source may be live, and may
-    reuse its buffer for the next one."""
-    workers = min(usable_cores(), 8)
-    waiting: deque[tuple[str | None, Future[Prepared]]] = deque()
+) -> Generator[tuple[str | None, Callable[[], Prepared]], None, None]:
+    """Files, and frames in a list, are prepared ahead on other threads.
+
+    A frame from an iterator is taken at once: its source may be live, and may reuse its buffer for the next one.
+    """
+    workers, is_list = min(usable_cores(), 8), isinstance(pictures, Sequence)
+    waiting: deque[tuple[str | None, Callable[[], Prepared]]] = deque()
     with ThreadPoolExecutor(workers, "detbake-decode") as pool:
         for picture in pictures:
-            source = _source_of(picture)
-            waiting.append((source, pool.submit(runner.prepare, picture, color)))
-            while len(waiting) > (0 if source is None else workers + runner.batch_size):
+            source, prepare = _source_of(picture), partial(runner.prepare, picture, color)
+            # A frame on the GPU is ordered after the work of the calling thread's own stream.
+            is_stable = source is not None or (is_list and not is_on_gpu(picture))
+            waiting.append((source, pool.submit(prepare).result if is_stable else prepare))
+            while len(waiting) > (workers + runner.batch_size if is_stable else 0):
                 yield waiting.popleft()
         yield from waiting

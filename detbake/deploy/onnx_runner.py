@@ -11,7 +11,7 @@ from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import read_input
 from detbake.core.metadata import METADATA_KEY, Metadata
 from detbake.core.spec import INPUT_NAME, Color, Device, SizeLike
-from detbake.deploy.runner import Prepared, finish_outputs, input_size
+from detbake.deploy.runner import Prepared, batch_size, finish_outputs, input_size
 from detbake.images.prepare import as_input, letterbox
 from detbake.images.reading import Picture, read_picture
 from detbake.plugins.reference import NmsOutputs
@@ -21,13 +21,15 @@ from detbake.plugins.session import open_session
 class OnnxRunner:
     depth = 1
 
-    def __init__(self, path: Path, device: Device, conf: float | None, size: SizeLike | None) -> None:
+    def __init__(
+        self, path: Path, device: Device, conf: float | None, size: SizeLike | None, batch: int | None
+    ) -> None:
         self._session, self.description = _open(read_input(path), path, device)
         text = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
         self.metadata = Metadata.from_json(text, path) if text else _explain(path)
         if conf is not None and conf < self.metadata.nms.conf:
             self._lower_threshold(path, device, conf)
-        self.batch_size = self.metadata.batch or 1
+        self.batch_size = batch_size(self.metadata, batch)
         self._size = input_size(self.metadata, size)
 
     def _lower_threshold(self, path: Path, device: Device, conf: float) -> None:
@@ -47,13 +49,15 @@ class OnnxRunner:
         return lambda: self._run([item.payload for item in batch])
 
     def close(self) -> None:
-        del self._session
+        self._session = None
 
     def _run(self, canvases: Sequence[np.ndarray]) -> NmsOutputs:
-        metadata = self.metadata
-        filled = [*canvases, *[canvases[-1]] * (self.batch_size - len(canvases))]
+        metadata, session = self.metadata, self._session
+        if session is None:
+            raise DetbakeError("this Detector is closed")
+        filled = [*canvases, *[canvases[-1]] * ((metadata.batch or 0) - len(canvases))]
         try:
-            outputs = self._session.run(None, {INPUT_NAME: as_input(np.stack(filled), metadata)})
+            outputs = session.run(None, {INPUT_NAME: as_input(np.stack(filled), metadata)})
         except Exception as error:  # onnxruntime's errors share no base class
             raise DetbakeError(f"{self.description} failed: {error}") from error
         return finish_outputs(outputs, metadata)

@@ -9,7 +9,7 @@ import numpy as np
 from detbake.core.errors import InputError
 from detbake.core.geometry import Placement
 from detbake.core.metadata import Metadata
-from detbake.core.spec import Size, SizeLike, format_size, parse_size
+from detbake.core.spec import MAX_BATCH, Size, SizeLike, format_size, parse_size
 from detbake.plugins.reference import NmsOutputs, efficient_nms
 
 
@@ -22,12 +22,14 @@ class Prepared:
 
 class Runner(Protocol):
     metadata: Metadata
-    description: str
-    """The runtime and the device, for people."""
     batch_size: int
     """The most pictures that one `submit` takes."""
     depth: int
     """How many submitted batches it pays to have under way at once."""
+
+    @property
+    def description(self) -> str:
+        """The runtime and the device, for people."""
 
     def prepare(self, picture: Any, color: Any) -> Prepared:
         """The work on one picture that any thread may do. Afterwards the caller may reuse the picture's memory."""
@@ -51,6 +53,20 @@ def input_size(metadata: Metadata, requested: SizeLike | None) -> Size:
         sizes = f"{format_size(profile.min[1:])} to {format_size(profile.max[1:])}"
         raise InputError(f"this engine takes {sizes}, not {format_size(size)}; rebuild with --min-size and --max-size")
     return size
+
+
+def batch_size(metadata: Metadata, requested: int | None) -> int:
+    """How many pictures a stream runs at once. By default an engine's most, and one for a dynamic ONNX file."""
+    if metadata.engine and not metadata.batch:
+        least, most = metadata.engine.profile.min[0], metadata.engine.profile.max[0]
+        default, remedy = most, "rebuild with --max-batch"
+    else:
+        least, most = metadata.batch or 1, metadata.batch or MAX_BATCH
+        default, remedy = least, "export with --batch dynamic"
+    if requested is not None and not least <= requested <= most:
+        taken = str(most) if least == most else f"{least} to {most}"
+        raise InputError(f"this model takes batches of {taken}, not {requested}; for others, {remedy}")
+    return requested or default
 
 
 def finish_outputs(outputs: Sequence[np.ndarray], metadata: Metadata) -> NmsOutputs:

@@ -1,37 +1,53 @@
-"""Every call into TensorRT. The same calls serve TensorRT 10.3 and later, 11, and TensorRT-RTX."""
+"""Every call into TensorRT. The same calls serve TensorRT 10.3 and later, 11, and TensorRT-RTX.
+
+A test checks each name used here against those bindings. It knows TensorRT's objects by their variables' names.
+"""
 
 import importlib
 import importlib.util
 import logging
 import os
+import re
+from collections import deque
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from detbake.core import progress
-from detbake.core.errors import DetbakeError
+from detbake.core.errors import DetbakeError, InputError
 from detbake.core.metadata import Metadata, ShapeProfile
 from detbake.core.resources import has_nvidia_driver
-from detbake.core.spec import INPUT_NAME
+from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES
+from detbake.deploy.gpu.driver import OUT_OF_MEMORY, find_gpu
+from detbake.deploy.gpu.network import Layout
 
 log = logging.getLogger(__name__)
 
 _FULL, _RTX = "tensorrt", "tensorrt_rtx"
-INSTALL_HINT = "install one with `pip install tensorrt-cu13` or, for RTX GPUs, `pip install tensorrt-rtx-cu13`"
+INSTALL_HINT = (
+    "install detbake's `tensorrt` extra, or `pip install tensorrt-cu13`; for RTX GPUs, `rtx` or `tensorrt-rtx-cu13`"
+)
 
 
-def installed_module() -> str | None:
-    """Full TensorRT if it can work here, since it has the plugin; else RTX, which builds without a GPU."""
+def installed_module(rtx: bool | None = None) -> str | None:
+    """Of two, the one that `rtx` asks for. By default full TensorRT, as it has the plugin, unless there is no GPU."""
     present = [name for name in (_FULL, _RTX) if importlib.util.find_spec(name)]
-    if _RTX in present and (os.environ.get("POLYGRAPHY_USE_TENSORRT_RTX", "0") != "0" or not has_nvidia_driver()):
-        return _RTX
-    return present[0] if present else None
+    if rtx is None:
+        rtx = os.environ.get("POLYGRAPHY_USE_TENSORRT_RTX", "0") != "0" or not has_nvidia_driver()
+    return (present[-1] if rtx else present[0]) if present else None
+
+
+def load_tensorrt(rtx: bool | None = None) -> "TensorRT":
+    if (name := installed_module(rtx)) is None:
+        raise DetbakeError(f"no TensorRT is installed; {INSTALL_HINT}")
+    return _import(name)
 
 
 @cache
-def load_tensorrt() -> "TensorRT":
-    if (name := installed_module()) is None:
-        raise DetbakeError(f"no TensorRT is installed; {INSTALL_HINT}")
+def _import(name: str) -> "TensorRT":
     try:
         return TensorRT(importlib.import_module(name))
     except (ImportError, OSError) as error:
@@ -45,13 +61,17 @@ class TensorRT:
         self.trt = trt
         self.is_rtx = trt.__name__ == _RTX
         self.version = tuple(int(part) for part in trt.__version__.split(".") if part.isdigit())
-        self._errors: list[str] = []
-        self._warnings: list[str] = []
+        self._errors: deque[str] = deque(maxlen=100)
+        self._warnings: deque[str] = deque(maxlen=1000)
         self._logger = self._make_logger()
-        trt.init_libnvinfer_plugins(self._logger, "")
+        trt.init_libnvinfer_plugins(self._logger, "")  # needed before parsing, and before loading an engine
+
+    def __str__(self) -> str:
+        return f"TensorRT{'-RTX' if self.is_rtx else ''} {self.trt.__version__}"
 
     def has_plugin(self, name: str) -> bool:
-        return any(creator.name == name for creator in self.trt.get_plugin_registry().all_creators)
+        registry = self.trt.get_plugin_registry()
+        return any(creator.name == name for creator in registry.all_creators)
 
     def build(self, model: bytes, metadata: Metadata, shapes: ShapeProfile, tf32: bool, timing_cache: Path) -> bytes:
         """A strongly typed plan: every precision is the one written in the graph."""
@@ -62,21 +82,25 @@ class TensorRT:
         from polygraphy.exception import PolygraphyException
         from polygraphy.logger import G_LOGGER
 
-        parsed = self.parse(model)
+        builder, network, parser = self.parse(model)
         cache = None if self.is_rtx else str(timing_cache)  # RTX times its kernels on the user's GPU instead
         extents = (metadata.input_shape(*extent) for extent in (shapes.min, shapes.opt, shapes.max))
         try:
             with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):  # polygraphy logs to standard output
-                config = CreateConfig(
+                make_config = CreateConfig(
                     tf32=tf32,
                     profiles=[Profile().add(INPUT_NAME, *extents)],
                     load_timing_cache=cache,
                     progress_monitor=self._make_monitor(),
                     profiling_verbosity=self.trt.ProfilingVerbosity.LAYER_NAMES_ONLY,
                 )
-                plan = bytes(engine_bytes_from_network(parsed, config, cache))
+                config = make_config(builder, network)
+                if self.is_rtx and (gpu := find_gpu()) and gpu.capability == (7, 5):  # RTX's default leaves Turing out
+                    config.num_compute_capabilities = 1
+                    config.set_compute_capability(self.trt.ComputeCapability.SM75, 0)
+                plan = bytes(engine_bytes_from_network((builder, network, parser), config, cache))
         except PolygraphyException as error:
-            raise self._failure("could not build the engine", error) from error
+            raise self.failure("could not build the engine", error) from error
         for warning in dict.fromkeys(self._warnings):
             # RTX only warns of shapes in the profile that the graph cannot take, and the engine then fails on them.
             if "profile" in warning.lower():
@@ -92,16 +116,32 @@ class TensorRT:
         try:
             builder = trt.Builder(self._logger)
         except (TypeError, RuntimeError) as error:  # how the bindings report that there is no usable GPU
-            raise self._failure("could not start its builder, which needs an NVIDIA GPU and driver", error) from error
+            raise self.failure("could not start its builder, which needs an NVIDIA GPU and driver", error) from error
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, self._logger)
         if not parser.parse(model):
-            reasons = "; ".join(parser.get_error(index).desc() for index in range(parser.num_errors))
+            reasons = "; ".join(problem.desc() for problem in map(parser.get_error, range(parser.num_errors)))
             raise DetbakeError(f"TensorRT could not parse the graph: {reasons}")
         return builder, network, parser
 
-    def _failure(self, what: str, fallback: object) -> DetbakeError:
-        return DetbakeError(f"TensorRT {what}: {'; '.join(self._errors[:3]) or fallback}")
+    def load(self, plan: bytes) -> "LoadedEngine":
+        """Raises InputError if TensorRT refuses the plan itself."""
+        self._errors.clear()
+        try:
+            runtime = self.trt.Runtime(self._logger)
+        except (TypeError, RuntimeError) as error:
+            raise self.failure("could not start its runtime", error) from error
+        if (engine := runtime.deserialize_cuda_engine(plan)) is None:
+            raise self.failure("refused it", "no reason given", InputError)
+        return LoadedEngine(self, runtime, engine)
+
+    def failure(self, what: str, fallback: object, kind: type[DetbakeError] = DetbakeError) -> DetbakeError:
+        """An error that carries what TensorRT has logged."""
+        reasons = "; ".join(list(self._errors)[:3]) or str(fallback)
+        self._errors.clear()
+        if re.search("out ?of ?memory", reasons, re.IGNORECASE):
+            return DetbakeError(f"{OUT_OF_MEMORY} (TensorRT: {reasons})")
+        return kind(f"TensorRT {what}: {reasons}")
 
     def _make_logger(self) -> Any:
         trt, errors, warnings = self.trt, self._errors, self._warnings
@@ -131,3 +171,52 @@ class TensorRT:
                 report(phase, steps, steps)
 
         return Monitor()
+
+
+class LoadedEngine:
+    def __init__(self, tensorrt: TensorRT, runtime: Any, engine: Any) -> None:
+        # In this order, so that the engine is destroyed before the runtime that made it.
+        self.engine, self._runtime, self.tensorrt = engine, runtime, tensorrt
+        self.tensors: dict[str, Layout] = {
+            name: (tuple(engine.get_tensor_shape(name)), np.dtype(tensorrt.trt.nptype(engine.get_tensor_dtype(name))))
+            for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
+        }
+        """A free axis is -1."""
+        shape = self.tensors[INPUT_NAME][0] if INPUT_NAME in self.tensors else ()
+        self.is_dynamic = -1 in shape
+        bounds = engine.get_tensor_profile_shape(INPUT_NAME, 0) if self.is_dynamic else [shape] * 3
+        self.input_range = [tuple(bound) for bound in bounds]
+        """The least, the tuned and the largest shape of `images`."""
+
+    def bind(self, shape: tuple[int, ...]) -> "EngineBinding":
+        return EngineBinding(self, shape)
+
+
+class EngineBinding:
+    """An execution context that keeps one input shape."""
+
+    def __init__(self, loaded: LoadedEngine, shape: tuple[int, ...]) -> None:
+        tensorrt, engine = loaded.tensorrt, loaded.engine
+        if tensorrt.is_rtx:
+            # By default RTX swaps in faster kernels later, which a CUDA graph would never see.
+            runtime_config = engine.create_runtime_config()
+            eager = tensorrt.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            runtime_config.dynamic_shapes_kernel_specialization_strategy = eager
+            context = engine.create_execution_context(runtime_config)
+        else:
+            runtime_config, context = None, engine.create_execution_context()
+        if context is None:
+            raise tensorrt.failure("could not prepare the engine", "the GPU may be out of memory")
+        if loaded.is_dynamic and not context.set_input_shape(INPUT_NAME, shape):
+            raise tensorrt.failure(f"refused the input shape {list(shape)}", "it is outside the profile", InputError)
+        self._context, self._runtime_config, self._loaded = context, runtime_config, loaded
+        names = [name for name in (*OUTPUT_NAMES, *CANDIDATE_NAMES) if name in loaded.tensors]
+        self.outputs: Mapping[str, Layout] = {
+            name: (tuple(context.get_tensor_shape(name)), loaded.tensors[name][1]) for name in names
+        }
+
+    def enqueue(self, addresses: Mapping[str, int], stream: int) -> None:
+        context = self._context
+        is_bound = all(context.set_tensor_address(name, address) for name, address in addresses.items())
+        if not (is_bound and context.execute_async_v3(stream)):
+            raise self._loaded.tensorrt.failure("could not enqueue the engine", "no reason given")

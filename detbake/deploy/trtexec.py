@@ -28,7 +28,7 @@ def require_trtexec() -> tuple[str, Target]:
     if (program := find_trtexec()) is None:
         raise DetbakeError(
             "trtexec is not on the PATH. It comes with TensorRT's deb, rpm and tar packages and its containers, not "
-            "with pip's; leave out --trtexec to build through Python"
+            "with pip's; detbake needs it only for --trtexec"
         )
     banner = subprocess.run([program, "--help"], capture_output=True, text=True, errors="replace", check=False)
     if Path(program).stem == _RTX_PROGRAM:

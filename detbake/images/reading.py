@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Protocol
 
 import cv2
 import numpy as np
@@ -11,7 +12,17 @@ from detbake.core.errors import InputError
 from detbake.core.files import PathLike, read_input
 from detbake.core.spec import Color, require_choice
 
-Picture = PathLike | np.ndarray | Image.Image
+_DLPACK_CUDA = (2, 13)
+"""Device and managed memory."""
+
+
+class DLPackArray(Protocol):
+    """Such as a torch tensor or a CuPy array."""
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+Picture = PathLike | np.ndarray | Image.Image | DLPackArray
 
 
 def read_picture(picture: Picture, color: Color | None = None) -> np.ndarray:
@@ -22,6 +33,10 @@ def read_picture(picture: Picture, color: Color | None = None) -> np.ndarray:
         return _from_pillow(picture)
     if isinstance(picture, np.ndarray):
         return _from_array(picture, color)
+    if is_on_gpu(picture):
+        raise InputError("a frame on the GPU needs an engine; for an ONNX file, copy it to the host first")
+    if hasattr(picture, "__dlpack__"):
+        return _from_array(np.from_dlpack(picture), color)  # type: ignore[arg-type]
     raise InputError(f"a picture is a path, a NumPy array or a PIL image; got {type(picture).__name__}")
 
 
@@ -44,18 +59,23 @@ def _from_pillow(picture: Image.Image) -> np.ndarray:
 
 
 def _from_array(pixels: np.ndarray, color: Color | None) -> np.ndarray:
-    if (
-        pixels.dtype != np.uint8
-        or pixels.size == 0
-        or pixels.ndim < 2
-        or pixels.shape[2:] not in ((), (1,), (3,), (4,))
-    ):
-        raise InputError(
-            f"a picture must be uint8 [H, W, 3], [H, W, 4] or [H, W]; got {pixels.dtype} {list(pixels.shape)}"
-        )
-    if pixels.shape[2:] in ((), (1,)):
-        return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+    channels = rgb_channels(pixels.shape, pixels.dtype, color)
+    if channels == (0, 1, 2):
+        return pixels[..., :3]
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB if any(channels) else cv2.COLOR_GRAY2RGB)
+
+
+def rgb_channels(shape: tuple[int, ...], dtype: object, color: Color | None) -> tuple[int, ...]:
+    """Where red, green and blue lie along an array's last axis."""
+    if dtype != np.uint8 or 0 in shape or len(shape) < 2 or shape[2:] not in ((), (1,), (3,), (4,)):
+        raise InputError(f"a picture must be uint8 [H, W, 3], [H, W, 4] or [H, W]; got {dtype} {list(shape)}")
+    if shape[2:] in ((), (1,)):
+        return 0, 0, 0
     if color is None:
         raise InputError('an array must state its channel order: color="rgb", or color="bgr" if it came from OpenCV')
     require_choice("color", color, Color)
-    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if color == "bgr" else pixels[..., :3]
+    return (2, 1, 0) if color == "bgr" else (0, 1, 2)
+
+
+def is_on_gpu(picture: object) -> bool:
+    return hasattr(picture, "__dlpack_device__") and picture.__dlpack_device__()[0] in _DLPACK_CUDA

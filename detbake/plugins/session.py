@@ -1,8 +1,14 @@
 """onnxruntime sessions that compute what the graph says."""
 
 import contextlib
+import json
 import sys
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
 
+import numpy as np
 import onnxruntime as ort
 
 from detbake.core.errors import DetbakeError
@@ -30,22 +36,37 @@ def cpu_session(model: bytes) -> ort.InferenceSession:
     return ort.InferenceSession(model, _options(), providers=[_CPU])
 
 
-def cuda_session(model: bytes) -> ort.InferenceSession:
+def cuda_session(model: bytes, profile_prefix: str = "") -> ort.InferenceSession:
     """Raises RuntimeError, with the reason, where the CUDA provider does not work."""
     if _CUDA not in ort.get_available_providers():
         raise RuntimeError("this onnxruntime was built without CUDA")
     if not has_nvidia_driver():
         raise RuntimeError("no NVIDIA driver")
+    options = _options()
+    options.enable_profiling, options.profile_file_prefix = bool(profile_prefix), profile_prefix
     try:
         with contextlib.redirect_stdout(sys.stderr):  # onnxruntime prints its advice among our results
             ort.preload_dlls()
             # TF32 is on by default, and would quietly cut FP32 to ten bits of mantissa.
-            session = ort.InferenceSession(model, _options(), providers=[(_CUDA, {"use_tf32": 0}), _CPU])
+            session = ort.InferenceSession(model, options, providers=[(_CUDA, {"use_tf32": 0}), _CPU])
     except Exception as error:  # onnxruntime's errors share no base class
         raise RuntimeError(f"the CUDA provider failed: {error}") from error
     if _CUDA not in session.get_providers():
         raise RuntimeError("the CUDA provider could not load its CUDA and cuDNN libraries, or found no GPU")
     return session
+
+
+def cpu_fallbacks(model: bytes, feed: Mapping[str, np.ndarray]) -> Counter[str]:
+    """The operators that the CUDA provider leaves to the CPU, from the profile of one run."""
+    with tempfile.TemporaryDirectory(prefix="detbake-") as folder:
+        session = cuda_session(model, str(Path(folder, "profile")))
+        session.run(None, feed)
+        return nodes_on_cpu(Path(session.end_profiling()))
+
+
+def nodes_on_cpu(profile: Path) -> Counter[str]:
+    details = (event.get("args", {}) for event in json.loads(profile.read_bytes()))
+    return Counter(detail["op_name"] for detail in details if detail.get("provider") == _CPU)
 
 
 def _options() -> ort.SessionOptions:

@@ -1,0 +1,85 @@
+"""`detbake bench`"""
+
+import json
+import tempfile
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from detbake.cli.options import BatchOption, DeviceOption, MetadataOption, SizeOption
+from detbake.core.files import require_writable, write_together
+
+_FULL_HD = (1080, 1920)
+
+
+def bench(
+    artifacts: Annotated[list[Path], Argument(help="ONNX files and engines, to time side by side.")],
+    images: Annotated[Path | None, Option(help="A picture or a folder.  [default: generated 1080p JPEGs]")] = None,
+    runs: Annotated[int, Option(min=1, help="Pictures to time for each artifact.")] = 100,
+    json_file: Annotated[Path | None, Option("--json", help="Also write the figures as JSON.")] = None,
+    size: SizeOption = None,
+    batch: BatchOption = None,
+    device: DeviceOption = "auto",
+    metadata: MetadataOption = None,
+) -> None:
+    """Measure latency, stage by stage, and throughput.
+
+    \b
+    detbake bench fp16.engine int8.engine --images photos/ --json times.json
+    """
+    from detbake.demo import write_samples
+    from detbake.deploy.detector import Detector
+    from detbake.deploy.engine_files import is_engine, sidecar_of
+    from detbake.deploy.machine import describe_machine
+    from detbake.deploy.timing import time_detectors
+    from detbake.images.sources import list_pictures
+
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="detbake-")))
+        pictures = list_pictures(images) if images else write_samples(scratch, 4, _FULL_HD)
+        if json_file:
+            require_writable(json_file, *artifacts, *map(sidecar_of, artifacts), *pictures, metadata or scratch)
+        detectors = [
+            stack.enter_context(
+                Detector(path, size=size, batch=batch, device=device, metadata=metadata if is_engine(path) else None)
+            )
+            for path in artifacts
+        ]
+        timings = time_detectors(detectors, pictures, runs)
+    report = {
+        "machine": describe_machine(),
+        "images": str(images or "generated 1080p JPEGs"),
+        "results": [
+            {"artifact": str(path), "precision": detector.metadata.precision, **asdict(timing)}
+            for path, detector, timing in zip(artifacts, detectors, timings, strict=True)
+        ],
+    }
+    _print_report(report)
+    if json_file:
+        write_together({json_file: json.dumps(report, indent=2).encode()})
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    machine, results = report["machine"], report["results"]
+    table = Table(
+        "p50 / p95 / p99, ms",
+        *(Column(r["artifact"], justify="right", overflow="fold") for r in results),
+        box=box.SIMPLE,
+    )
+    for stage in results[0]["latency_ms"]:
+        table.add_row(stage, *(" / ".join(f"{ms:.2f}" for ms in r["latency_ms"][stage].values()) for r in results))
+    table.add_row("streamed files a second", *(f"{r['throughput']:.1f} at batch {r['batch']}" for r in results))
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 10_000
+    console.print(table)
+    for result in results:
+        print(f"{result['artifact']}: {result['precision']}, {result['runtime']}")
+    print(f"{report['images']}; {machine['cores']} cores of {machine['cpu']}; {machine['gpu'] or 'no GPU'}")
+    print(", ".join(f"{name} {version}" for name, version in machine["versions"].items()))

@@ -1,0 +1,71 @@
+"""The whole path, tried on the demo detectors as far as this machine allows."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+
+from detbake.core.detections import Detections
+from detbake.core.errors import CheckError, DetbakeError
+from detbake.core.spec import Precision
+from detbake.demo import CHECKPOINTS, write_samples
+from detbake.deploy.build import build_engine
+from detbake.deploy.detector import Detector
+from detbake.deploy.gpu.driver import find_gpu
+from detbake.deploy.machine import Finding, examine_cuda_provider
+from detbake.deploy.tensorrt_api import installed_module
+from detbake.export.pipeline import export_onnx
+from detbake.metrics.fidelity import match
+
+_CONF = 0.5
+_TOLERANCES: dict[Precision, tuple[float, float]] = {"fp32": (0.95, 0.01), "fp16": (0.8, 0.03), "int8": (0.7, 0.1)}
+"""The least IoU and the most change in score. At lower precision, a neighbouring cell may win an object."""
+
+
+def prove(with_cuda_provider: bool) -> Iterator[Finding]:
+    with tempfile.TemporaryDirectory(prefix="detbake-") as scratch:
+        pictures = write_samples(Path(scratch, "pictures"), 24)
+        for family, checkpoint in CHECKPOINTS.items():
+            for precision in get_args(Precision) if installed_module() else ("fp32",):
+                onnx, topic = Path(scratch, f"{family}-{precision}.onnx"), f"{family} {precision}"
+                # The engine is compared with this very file, so how good its INT8 is does not matter here.
+                calib, gate = (pictures[0].parent, 0) if precision == "int8" else (None, None)
+                try:
+                    export_onnx(checkpoint, onnx, conf=_CONF, precision=precision, calib=calib, min_agreement=gate)
+                    yield _try_engine(topic, onnx, pictures, precision)
+                except DetbakeError as error:
+                    yield Finding(topic, "failed", str(error))
+        if with_cuda_provider and onnx.exists():
+            yield examine_cuda_provider(onnx)
+
+
+def _try_engine(topic: str, onnx: Path, pictures: Sequence[Path], precision: Precision) -> Finding:
+    if installed_module() is None:
+        return Finding(topic, "not run", "exported and checked; an engine needs TensorRT")
+    engine = onnx.with_suffix(".engine")
+    form = build_engine(onnx, engine).nms_form
+    if find_gpu() is None:
+        return Finding(topic, "not run", f"exported, checked and built with {form} NMS; running it needs a GPU")
+    with Detector(onnx, device="cpu") as reference, Detector(engine) as detector:
+        count = compare(list(reference.stream(pictures)), list(detector.stream(pictures)), precision)
+        return Finding(topic, "ok", f"{count} detections agree with onnxruntime; {form} NMS, {detector.runtime}")
+
+
+def compare(expected: Sequence[Detections], found: Sequence[Detections], precision: Precision) -> int:
+    """Return how many detections were compared. Each side must have all that the other is clearly sure of."""
+    min_iou, slack = _TOLERANCES[precision]
+    count = 0
+    for first, second in (*zip(expected, found, strict=True), *zip(found, expected, strict=True)):
+        sure = first.above(_CONF + slack)
+        partners = match(sure, second, min_iou)
+        if (partners < 0).any() or (np.abs(second.scores[partners] - sure.scores) > slack).any():
+            sides = " against ".join(
+                str(side.to_dict() | {"source": Path(side.source or "").name}) for side in (first, second)
+            )
+            raise CheckError(f"the engine and onnxruntime disagree: {sides}. Try another TensorRT version")
+        count += len(sure)
+    if not count:
+        raise CheckError("neither the engine nor onnxruntime found anything")
+    return count // 2

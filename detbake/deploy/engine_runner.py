@@ -1,0 +1,137 @@
+"""Opening an engine for `Detector`, and saying exactly why one cannot be used."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from detbake.core.errors import DetbakeError, InputError
+from detbake.core.metadata import EngineInfo, Metadata, ShapeProfile
+from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES, SizeLike
+from detbake.deploy.engine_files import read_engine, rebuild_advice
+from detbake.deploy.gpu.driver import Gpu
+from detbake.deploy.gpu.network import Layout
+from detbake.deploy.gpu.pipeline import GpuRunner
+from detbake.deploy.runner import batch_size, input_size
+from detbake.deploy.tensorrt_api import LoadedEngine, TensorRT, load_tensorrt
+
+
+def open_engine(
+    path: Path, metadata_file: Path | None, conf: float | None, size: SizeLike | None, batch: int | None
+) -> GpuRunner:
+    plan, metadata = read_engine(path, metadata_file)
+    advice = rebuild_advice(path, metadata)
+    metadata = _with_threshold(metadata, conf, path)
+    maker = _maker_of(plan, metadata, path, advice)
+    tensorrt = load_tensorrt(rtx=maker.is_rtx if maker else None)
+    if maker and (maker.is_rtx, maker.version[:2]) != (tensorrt.is_rtx, tensorrt.version[:2]):
+        raise InputError(f"{path} was built by {maker.name}, and this is {tensorrt}. {advice}")
+    try:
+        gpu = Gpu()
+    except DetbakeError as error:
+        raise DetbakeError(f"cannot run {path}: {error}. Its ONNX file runs on any machine") from error
+    try:
+        with gpu.current():
+            engine = _load(tensorrt, plan, metadata, gpu, path, advice)
+            metadata = with_engine_shapes(metadata, engine.tensors, engine.input_range, path, str(tensorrt))
+        assert metadata.engine is not None
+        batches = {metadata.engine.profile.min[0], batch_size(metadata, batch)}
+        return GpuRunner(gpu, engine.bind, metadata, input_size(metadata, size), sorted(batches), str(tensorrt))
+    except BaseException:
+        gpu.close()
+        raise
+
+
+def _with_threshold(metadata: Metadata, conf: float | None, path: Path) -> Metadata:
+    if conf is None or conf >= metadata.nms.conf:
+        return metadata
+    if metadata.nms_form == "none":
+        return replace(metadata, nms=replace(metadata.nms, conf=conf))
+    raise InputError(
+        f"{path} has the threshold {metadata.nms.conf:g} built in, and cannot go down to {conf:g}. Make one that can "
+        f"with: detbake export {metadata.origin.checkpoint} -o {path.name} --conf {conf:g}"
+    )
+
+
+@dataclass(frozen=True)
+class _Maker:
+    is_rtx: bool
+    version: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"TensorRT{'-RTX' if self.is_rtx else ''} {'.'.join(map(str, self.version))}"
+
+
+def _maker_of(plan: bytes, metadata: Metadata, path: Path, advice: str) -> _Maker | None:
+    """The TensorRT that built the plan, where that is known for sure."""
+    if plan[4:5] == b"{":
+        raise InputError(f"{path} starts with JSON, as Ultralytics' engines do; detbake did not build it. {advice}")
+    if plan[:4] == b"vtrt" and len(plan) >= 28:  # the header that RTX writes
+        length, *version = struct.unpack_from("<Q4B", plan, 16)
+        if length != len(plan):
+            raise InputError(f"{path} is truncated or padded: it has {len(plan):,} of {length:,} bytes. {advice}")
+        return _Maker(version[0] < 8, tuple(version))
+    if metadata.engine and metadata.engine.sha256:  # the metadata is this very plan's
+        name, _, number = metadata.engine.tensorrt.partition(" ")
+        return _Maker(name.endswith("RTX"), tuple(map(int, number.split(".")))) if number else None
+    return None
+
+
+def _load(tensorrt: TensorRT, plan: bytes, metadata: Metadata, gpu: Gpu, path: Path, advice: str) -> LoadedEngine:
+    try:
+        return tensorrt.load(plan)
+    except InputError as error:
+        info = metadata.engine
+        built = f"{info.tensorrt} for {info.gpu or 'an unrecorded GPU'}" if info else "an unrecorded TensorRT"
+        raise InputError(
+            f"{path} was built by {built}, and this is {tensorrt} on {gpu.info}. {error}. {advice}"
+        ) from error
+
+
+def with_engine_shapes(
+    metadata: Metadata, tensors: Mapping[str, Layout], input_range: list[tuple[int, ...]], path: Path, tensorrt: str
+) -> Metadata:
+    """Check that the metadata describes an engine with these `tensors`, and give it the engine's real profile.
+
+    An engine from trtexec has no checksum to tie it to its metadata, and its profile is whatever the user chose.
+    """
+    found, expected = _describe(tensors), _describe(_expected_tensors(metadata, tensors))
+    if found != expected:
+        raise InputError(
+            f"{path} does not go with its metadata: the engine has {found}, and the metadata describes {expected}. "
+            f"Give the right file with --metadata. {rebuild_advice(path, metadata)}"
+        )
+    extents = [shape[:3] if metadata.input == "uint8" else (shape[0], *shape[2:]) for shape in input_range]
+    profile = ShapeProfile(*((batch, height, width) for batch, height, width in extents))
+    return replace(
+        metadata, engine=replace(metadata.engine or EngineInfo(tensorrt, profile, False, "MODEL.onnx"), profile=profile)
+    )
+
+
+def _expected_tensors(metadata: Metadata, found: Mapping[str, Layout]) -> dict[str, Layout]:
+    """A free axis is -1, or whatever the engine fixed it at."""
+    whole, real = np.dtype(np.int32), np.dtype(np.float32)
+    batch, rows = metadata.batch or -1, metadata.nms.max_det
+    size = (-1, -1) if metadata.dynamic_size else metadata.size
+    layouts: list[Layout] = [
+        ((batch, 1), whole),
+        ((batch, rows, 4), real),
+        ((batch, rows), real),
+        ((batch, rows), whole),
+    ]
+    names: tuple[str, ...] = OUTPUT_NAMES
+    if metadata.nms_form == "none":
+        names, layouts = CANDIDATE_NAMES, [((batch, -1, 4), real), ((batch, -1, len(metadata.class_names)), real)]
+    images = metadata.input_shape(batch, *size), np.dtype(np.uint8) if metadata.input == "uint8" else real
+    expected = {INPUT_NAME: images, **dict(zip(names, layouts, strict=True))}
+    for name, (shape, dtype) in expected.items():
+        if name in found and len(found[name][0]) == len(shape):
+            expected[name] = tuple(got if n == -1 else n for n, got in zip(shape, found[name][0], strict=True)), dtype
+    return expected
+
+
+def _describe(tensors: Mapping[str, Layout]) -> str:
+    return ", ".join(f"{name} {dtype} {list(shape)}" for name, (shape, dtype) in sorted(tensors.items()))
