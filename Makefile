@@ -1,16 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# TensorRT-RTX builds engines without a GPU, but has wheels only for x86-64.
-TEST_EXTRAS := dev$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell echo ,)rtx)
+TEST_EXTRAS := dev
+# TensorRT-RTX builds engines without a GPU. Of full TensorRT the tests need only the small bindings.
+ifeq ($(shell uname -sm),Linux x86_64)
+TEST_EXTRAS := dev,rtx
+BINDINGS := .upstream/tensorrt-10.3.0 .upstream/tensorrt-10.16.1.11 .upstream/tensorrt-11.4.0.106
+endif
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: $(VENV)/installed
 	$(BIN)/detbake demo -o demo-output
 
-test: $(VENV)/installed-dev .upstream/installed
+test: $(VENV)/installed-dev .upstream/installed $(BINDINGS)
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# Installs nothing, so that it also works in a container or on a Jetson that has its own torch and TensorRT.
+gpu:
+	$(PYTHON) -m pytest -m gpu $(PYTEST_FLAGS)
+	PYTHONPATH=.:.upstream $(PYTHON) scripts/benchmark_gpu.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -32,3 +41,6 @@ $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 .upstream/installed: tests/upstream.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .upstream --requirement $<
 	touch $@
+
+.upstream/tensorrt-%: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ tensorrt-cu12-bindings==$*

@@ -8,6 +8,7 @@ Model Optimizer pins its own onnx and onnxruntime, so it gets an environment of 
 It is given the same graph and the same photos, with decode excluded, and is scored by the same code.
 """
 
+import itertools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,10 +46,11 @@ quantize(source, calibration_data=numpy.load(photos), calibration_method=method,
 
 
 def ours(checkpoint: Path, calib: Path, folder: Path) -> Iterator[Candidate]:
-    for precision, options in (("fp16", []), ("int8", ["--calib", calib])):
-        output = folder / f"{precision}.onnx"
-        cost = run_timed([*DETBAKE, "export", checkpoint, "-o", output, "--precision", precision, *options])
-        yield f"detbake {precision.upper()}", output, cost
+    int8 = ["--precision", "int8", "--calib", calib]
+    methods = {"FP16": ["--precision", "fp16"], "INT8": int8, "INT8, `--min-int8 97`": [*int8, "--min-int8", 97]}
+    for index, (method, options) in enumerate(methods.items()):
+        output = folder / f"{index}.onnx"
+        yield f"detbake {method}", output, run_timed([*DETBAKE, "export", checkpoint, "-o", output, *options])
 
 
 def model_optimizer(python: Path, checkpoint: Path, calib: Path, folder: Path) -> Iterator[Candidate]:
@@ -64,13 +66,27 @@ def model_optimizer(python: Path, checkpoint: Path, calib: Path, folder: Path) -
         yield f"Model Optimizer INT8, {method}", output, cost
 
 
+def print_memory_growth(checkpoint: Path, calib: Path, folder: Path) -> None:
+    (folder / "tenfold").mkdir()
+    for copy, photo in itertools.product(range(10), calib.iterdir()):
+        (folder / "tenfold" / f"{copy}-{photo.name}").symlink_to(photo.resolve())
+    for photos in (calib, folder / "tenfold"):
+        command = [*DETBAKE, "export", checkpoint, "-o", folder / "int8.onnx", "--precision", "int8", "--calib", photos]
+        print("{} photos: {:.0f} s, {:.2f} GB".format(len(list(photos.iterdir())), *run_timed(command)), flush=True)
+
+
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--modelopt", type=Path, help="the Python that has Model Optimizer")
+    parser.add_argument("--tenfold", action="store_true", help="instead, yolo11n's cost with ten times the photos")
     parser.add_argument("models", nargs="*", default=list(CHECKPOINTS))
     arguments = parser.parse_args()
     data, calib = arguments.data, arguments.data / "coco/calib"
     print_machine("onnx")
+    if arguments.tenfold:
+        with tempfile.TemporaryDirectory() as scratch:
+            print_memory_growth(data / "weights/yolo11n.pt", calib, Path(scratch))
+        return
     print_header("Model", "Method", "mAP", "Agreement", "Score drift", "Recall", "INT8 share", "Boundaries", "Cost")
     for name in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:

@@ -8,7 +8,6 @@ import os
 import platform
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -26,6 +25,13 @@ CHECKPOINTS = {
     "yolox_nano": "yolox_nano.pth",
 }
 DETBAKE = [sys.executable, "-m", "detbake"]
+# A child starts with its parent's peak memory, so a small process must stand between.
+_STOPWATCH = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
@@ -51,14 +57,11 @@ def print_header(*titles: str) -> None:
 
 def run_timed(command: Sequence[object]) -> tuple[float, float]:
     """Seconds and peak GB of one process, which must succeed."""
-    start = time.perf_counter()
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-        assert process.stdout is not None
-        output = process.stdout.read().decode(errors="replace")
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{command} failed:\n{output[-2000:]}")
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+    done = subprocess.run([sys.executable, "-c", _STOPWATCH, *map(str, command)], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{command} failed:\n{done.stderr[-2000:]}")
+    seconds, kilobytes = map(float, done.stdout.split())
+    return seconds, kilobytes * 1024 / 1e9
 
 
 def detect_val(artifact: Path, data: Path, conf: float) -> list[Detections]:

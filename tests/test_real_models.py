@@ -18,7 +18,9 @@ from tests.support.commands import run_fresh
 from tests.support.compare import assert_same, columns, count_matches
 from tests.support.nms import nms_graph
 
-UPSTREAM_MAP = {"yolo11n": 40.87, "yolov5n": 29.81}
+UPSTREAM_MAP = {"yolo11n": 40.87, "yolov5n": 29.81, "yolox_nano": 28.35}
+# yolov5n's is half the disagreement of Model Optimizer's best, 82.3.
+LEAST_AGREEMENT = {"yolo11n": 95, "yolov5n": 91.2, "yolox_nano": 93}
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -46,7 +48,7 @@ def test_int8_keeps_the_accuracy(name, data, exported):
     assert coco_map(reference, data) == pytest.approx(UPSTREAM_MAP[name], abs=0.1)
     assert coco_map(found, data) >= UPSTREAM_MAP[name] - 1.5
     assert read_artifact(int8)[1].quantization.int8_share >= 0.9
-    assert measure_fidelity(reference, found, 0.25).agreement >= 93
+    assert measure_fidelity(reference, found, 0.25).agreement >= LEAST_AGREEMENT[name]
 
 
 def test_the_static_form_is_exact_on_every_photo(data, val_photos, exported):

@@ -32,6 +32,9 @@ def export(
     min_agreement: Annotated[
         float | None, Option(help=f"Fail unless int8 agrees this well with fp32.  [default: {DEFAULT_MIN_AGREEMENT:g}]")
     ] = None,
+    min_int8: Annotated[
+        float | None, Option(help="Percent of multiply-adds in int8.  [default: 90; down to 70 if accuracy needs it]")
+    ] = None,
     nms: Annotated[NmsChoice, Option(help="The form of NMS in the graph.")] = "auto",
     input: Annotated[InputType, Option(help="uint8 RGB [B,H,W,3], or upstream's float [B,3,H,W].")] = "uint8",
 ) -> None:
@@ -64,6 +67,7 @@ def export(
         precision=precision,
         calib=calib,
         min_agreement=min_agreement,
+        min_int8=min_int8,
         nms=nms,
         input=input,
     )

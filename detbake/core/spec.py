@@ -110,3 +110,25 @@ class NmsSettings:
         if form == "static" and self.conf >= 0.1 and self.max_det <= 300:
             return 1024
         return MAX_CANDIDATES
+
+
+@dataclass(frozen=True)
+class Int8Budget:
+    min_agreement: float = DEFAULT_MIN_AGREEMENT
+    """0 turns every accuracy gate off."""
+    min_int8: float | None = None
+    """Percent of the convolutions' multiply-adds."""
+
+    def __post_init__(self) -> None:
+        # 0.9 is far likelier to be a mistaken 90 than a wish for no accuracy at all.
+        if self.min_agreement and not 1 < self.min_agreement <= 100:
+            raise InputError(
+                f"--min-agreement is on a scale to 100, such as 90, or 0 for no gate; got {self.min_agreement}"
+            )
+        if self.min_int8 is not None and not 50 <= self.min_int8 <= 100:
+            raise InputError(f"--min-int8 is a percentage from 50 to 100; got {self.min_int8}")
+
+    @property
+    def float_shares(self) -> tuple[float, ...]:
+        """What may stay in FP16, to be tried in turn. Beyond the last, INT8 gains too little."""
+        return (0.1, 0.2, 0.3) if self.min_int8 is None else (1 - self.min_int8 / 100,)

@@ -1,6 +1,7 @@
 """Writing FP16 into a network graph, around the tensors that would not survive it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,24 +30,41 @@ def value_nodes(graph: gs.Graph) -> list[gs.Node]:
     return nodes
 
 
-@torch.no_grad()
-def find_fragile_nodes(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> set[str]:
-    """The names of nodes that read or write a tensor outside FP16's range, for any of float32 `inputs` [1, 3, H, W].
+def has_fixed_weights(node: gs.Node) -> bool:
+    """A 2-D convolution whose weights and bias are constants."""
+    are_fixed = all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:])
+    return node.op == "Conv" and are_fixed and len(node.inputs[1].shape) == 4
 
-    onnxruntime's CPU provider runs FP16 convolutions in FP32, so running the converted graph would show nothing.
+
+@dataclass(frozen=True)
+class HalfPlan:
+    keep_float32: frozenset[str]
+    """The nodes that read or write a tensor outside FP16's range."""
+    input_means: Mapping[str, np.ndarray]
+    """For each convolution, float32 [input channels]."""
+
+
+@torch.no_grad()
+def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
+    """Measure the FP32 graph on float32 `inputs` [1, 3, H, W].
+
+    onnxruntime's CPU provider runs FP16 convolutions in FP32, so running the converted graph would show no overflow.
     """
+    convs = [node for node in graph.nodes if has_fixed_weights(node)]
+    sums = {conv.name: np.zeros(conv.inputs[1].shape[1] * conv.attrs.get("group", 1), np.float32) for conv in convs}
     peaks: dict[str, float] = {}
 
     def measure(node: gs.Node, operands: list[Any]) -> list[Tensor]:
         results = execute(node, operands)
+        if node.name in sums:
+            sums[node.name] += operands[0].mean((0, 2, 3)).cpu().numpy()
         for tensor, result in zip(node.outputs, results, strict=True):
             low, high = result.amin(), result.amax()
             peaks[tensor.name] = max(peaks.get(tensor.name, 0), -float(low), float(high))
         return results
 
     simulator = Simulator(graph)
-    for pixels in inputs:
-        simulator.run(pixels, measure)
+    count = sum(1 for pixels in inputs if simulator.run(pixels, measure))
 
     def is_fragile(tensor: gs.Tensor, is_weight: bool) -> bool:
         if isinstance(tensor, gs.Constant):
@@ -55,11 +73,12 @@ def find_fragile_nodes(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> set[str
         peak = peaks.get(tensor.name, 0)
         return peak > _LARGEST_SAFE or 0 < peak < _SMALLEST_SAFE
 
-    return {
+    fragile = frozenset(
         node.name
         for node in value_nodes(graph)
         if any(is_fragile(tensor, index == 1) for index, tensor in enumerate([*node.inputs, *node.outputs]))
-    }
+    )
+    return HalfPlan(fragile, {name: total / count for name, total in sums.items()})
 
 
 @torch.no_grad()
@@ -76,8 +95,8 @@ def run_rounded(graph: gs.Graph, keep_float32: Collection[str], pixels: np.ndarr
     return [head.cpu().numpy() for head in Simulator(graph).run(pixels, visit)]
 
 
-def to_half(graph: gs.Graph, keep_float32: Collection[str]) -> gs.Graph:
-    """A copy that computes in FP16, but for the named nodes. Its input and outputs stay FP32."""
+def to_half(graph: gs.Graph, plan: HalfPlan) -> gs.Graph:
+    """A copy that computes in FP16 wherever the plan allows. Its input and outputs stay FP32."""
     graph = graph.copy()
     b = Builder(graph, "half")
     converted: dict[tuple[str, type], gs.Tensor] = {}
@@ -95,7 +114,9 @@ def to_half(graph: gs.Graph, keep_float32: Collection[str]) -> gs.Graph:
         return converted[tensor.name, dtype]
 
     for node in value_nodes(graph):
-        dtype = np.float32 if node.name in keep_float32 else np.float16
+        dtype = np.float32 if node.name in plan.keep_float32 else np.float16
+        if dtype == np.float16 and node.name in plan.input_means and len(node.inputs) > 2:
+            node.inputs[2] = gs.Constant(f"{node.name}.bias", _corrected_bias(node, plan.input_means[node.name]))
         fixed = _FLOAT32_OPERANDS.get(node.op, ())
         node.inputs = [tensor if index in fixed else as_type(tensor, dtype) for index, tensor in enumerate(node.inputs)]
         for output in node.outputs:
@@ -107,3 +128,10 @@ def to_half(graph: gs.Graph, keep_float32: Collection[str]) -> gs.Graph:
             graph.outputs[index] = wide = as_type(head, np.float32)
             wide.name, head.name = head.name, f"{head.name}.half"
     return graph.cleanup().toposort()
+
+
+def _corrected_bias(conv: gs.Node, input_means: np.ndarray) -> np.ndarray:
+    """With the mean effect of rounding the weights taken out, which is a fifth of FP16's error in the scores."""
+    groups, weights = conv.attrs.get("group", 1), conv.inputs[1].values
+    lost = (weights - weights.astype(np.float16)).sum((2, 3)).reshape(groups, -1, weights.shape[1])
+    return conv.inputs[2].values + (lost @ input_means.reshape(groups, -1, 1)).ravel()

@@ -53,6 +53,9 @@ class Photos:
         fitted = [path for index, path in enumerate(self.paths) if index % 4 != 1]
         return replace(self, paths=fitted), replace(self, paths=self.paths[1::4])
 
+    def halves(self) -> tuple["Photos", "Photos"]:
+        return replace(self, paths=self.paths[::2]), replace(self, paths=self.paths[1::2])
+
     def canvases(self, title: str) -> Iterator[tuple[np.ndarray, Placement]]:
         """uint8 RGB [H, W, 3]"""
         for path in track(self.paths, title):

@@ -18,6 +18,7 @@ from detbake.core.spec import (
     DEFAULT_MIN_AGREEMENT,
     MAX_BATCH,
     InputType,
+    Int8Budget,
     NmsChoice,
     Precision,
     SizeLike,
@@ -54,6 +55,7 @@ def export_onnx(
     precision: Precision = "fp32",
     calib: PathLike | None = None,
     min_agreement: float | None = None,
+    min_int8: float | None = None,
     nms: NmsChoice = "auto",
     input: InputType = "uint8",
 ) -> Metadata:
@@ -64,7 +66,8 @@ def export_onnx(
     """
     checkpoint, output = Path(checkpoint), Path(output)
     require_choice("nms", nms, NmsChoice)
-    _check_precision(precision, calib, min_agreement)
+    budget = Int8Budget(DEFAULT_MIN_AGREEMENT if min_agreement is None else min_agreement, min_int8)
+    _check_precision(precision, calib, has_budget=(min_agreement, min_int8) != (None, None))
     if batch != "dynamic":
         require_count('batch, unless it is "dynamic",', batch, MAX_BATCH)
     if isinstance(names, str | os.PathLike):
@@ -103,7 +106,6 @@ def export_onnx(
         log.info("Assuming %s", assumption)
 
     photos = None if calib is None else Photos.find(Path(calib), metadata)
-    budget = DEFAULT_MIN_AGREEMENT if min_agreement is None else min_agreement
     network, quantization = lower_precision(trace_network(model, metadata), model, metadata, photos, budget)
     metadata = replace(metadata, quantization=quantization)
     exported = assemble(network, trace_decode(model, metadata), metadata)
@@ -115,14 +117,11 @@ def export_onnx(
     return metadata
 
 
-def _check_precision(precision: Precision, calib: PathLike | None, min_agreement: float | None) -> None:
+def _check_precision(precision: Precision, calib: PathLike | None, has_budget: bool) -> None:
     require_choice("precision", precision, Precision)
     if precision == "int8" and calib is None:
         raise InputError("int8 needs --calib, a folder of some 100 unlabelled photos like those the model will see")
     if precision == "fp32" and calib is not None:
         raise InputError("--calib has no effect on fp32; add --precision int8, or fp16")
-    if min_agreement is not None and precision != "int8":
-        raise InputError("--min-agreement applies only to --precision int8")
-    # 0.9 is far likelier to be a mistaken 90 than a wish for no accuracy at all.
-    if min_agreement and not 1 < min_agreement <= 100:
-        raise InputError(f"--min-agreement is on a scale to 100, such as 90, or 0 for no gate; got {min_agreement}")
+    if has_budget and precision != "int8":
+        raise InputError("--min-agreement and --min-int8 apply only to --precision int8")

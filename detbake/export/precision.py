@@ -8,8 +8,9 @@ import onnx_graphsurgeon as gs
 
 from detbake.core.errors import CheckError
 from detbake.core.metadata import Metadata, Quantization
+from detbake.core.spec import Int8Budget
 from detbake.export.check import check_heads, probe_pictures
-from detbake.export.half import find_fragile_nodes, run_rounded, to_half, value_nodes
+from detbake.export.half import HalfPlan, plan_half, run_rounded, to_half, value_nodes
 from detbake.export.photos import Photos
 from detbake.export.tracing import PIXELS
 from detbake.images.prepare import normalise
@@ -23,32 +24,33 @@ _PHOTOS_FOR_RANGES = 32
 
 
 def lower_precision(
-    network: gs.Graph, model: Model, metadata: Metadata, photos: Photos | None, min_agreement: float
+    network: gs.Graph, model: Model, metadata: Metadata, photos: Photos | None, budget: Int8Budget
 ) -> tuple[gs.Graph, Quantization | None]:
     if metadata.precision == "fp32":
         return network, None
     pixels = normalise(probe_pictures(metadata.size, 1), metadata.preprocess)
     # Checked now, while the tolerance is tight: later, a tracing fault could hide in the rounding.
     check_heads(cpu_session(to_onnx(network).SerializeToString()).run(None, {PIXELS: pixels}), model, pixels, "fp32")
-    keep_float32 = _fragile_nodes(network, metadata, photos)
-    check_heads(run_rounded(network, keep_float32, pixels), model, pixels, "fp16")
+    half = _plan_half(network, metadata, photos)
+    check_heads(run_rounded(network, half.keep_float32, pixels), model, pixels, "fp16")
     if metadata.precision == "fp16":
-        return to_half(network, keep_float32), None
+        return to_half(network, half), None
 
     from detbake.export.int8.quantize import quantize
 
     assert photos is not None
-    return quantize(network, model.decoder, photos, keep_float32, min_agreement)
+    return quantize(network, model.decoder, photos, half, budget)
 
 
-def _fragile_nodes(network: gs.Graph, metadata: Metadata, photos: Photos | None) -> set[str]:
-    scene = probe_pictures(metadata.size, 1)
+def _plan_half(network: gs.Graph, metadata: Metadata, photos: Photos | None) -> HalfPlan:
+    scenes = probe_pictures(metadata.size, 4)[:, None]
     # Full contrast at a fine and a coarse grain drives most filters harder than a photo does.
-    noise = np.random.default_rng(0).integers(0, 2, scene.shape, np.uint8) * 255
+    noise = np.random.default_rng(0).integers(0, 2, scenes.shape[1:], np.uint8) * 255
     blocks = noise[:, ::8, ::8].repeat(8, axis=1).repeat(8, axis=2)[:, : metadata.size[0], : metadata.size[1]]
-    generated = (normalise(picture, metadata.preprocess) for picture in (scene, noise, blocks))
+    generated = (normalise(picture, metadata.preprocess) for picture in (*scenes, noise, blocks))
     real = photos.at_most(_PHOTOS_FOR_RANGES).inputs("Looking for overflow") if photos else ()
-    fragile = find_fragile_nodes(network, itertools.chain(generated, real))
+    plan = plan_half(network, itertools.chain(generated, real))
+    fragile = plan.keep_float32
     convs = [node.name for node in value_nodes(network) if node.op == "Conv"]
     if fragile.issuperset(convs):
         raise CheckError("every convolution of this network leaves FP16's range; export in fp32")
@@ -57,4 +59,4 @@ def _fragile_nodes(network: gs.Graph, metadata: Metadata, photos: Photos | None)
         log.warning(
             "%d nodes would leave FP16's range and stay in FP32, from %s to %s", len(names), names[0], names[-1]
         )
-    return fragile
+    return plan

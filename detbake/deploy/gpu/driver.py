@@ -127,7 +127,7 @@ class Gpu:
     def buffer(self, size: int) -> Buffer:
         address = int(self._create("cuMemHostAlloc", "cuMemFreeHost", size, 0))
         return Buffer(
-            np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8), address, self.allocate(size)
+            np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)), address, self.allocate(size)
         )
 
     def free(self, buffer: Buffer) -> None:

@@ -75,7 +75,7 @@ def compile_kernel(source: str, capability: tuple[int, int]) -> bytes:
         from cuda.core import Program, ProgramOptions
 
         options = ProgramOptions(arch=f"sm_{capability[0]}{capability[1]}")
-        return bytes(Program(source, "c++", options).compile("cubin").code)  # type: ignore[arg-type]
+        return bytes(Program(source, "c++", options).compile("cubin").code)
     except ImportError as error:
         raise DetbakeError(NO_PACKAGES) from error
     except Exception as error:  # a missing NVRTC and a GPU that it does not know raise unrelated types

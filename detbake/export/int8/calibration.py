@@ -1,5 +1,6 @@
 """Fitting every layer's INT8 form. Which layers then use theirs is decided afterwards."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
@@ -23,9 +24,9 @@ _PHOTOS_FOR_ERRORS = 64
 @dataclass(frozen=True)
 class Calibration:
     layers: list[Layer]
-    scalings: dict[str, Scaling]
+    scalings: Mapping[str, Scaling]
     """By tensor. The rest are by layer."""
-    weights: dict[str, RoundedWeights]
+    weights: Mapping[str, RoundedWeights]
     mean_errors: dict[str, Tensor]
     harms: dict[str, float]
     shares: dict[str, float]
@@ -34,21 +35,30 @@ class Calibration:
 
 def calibrate(network: gs.Graph, decoder: Decoder, photos: Photos) -> Calibration:
     simulator, layers, statistics = Simulator(network), find_layers(network), Statistics()
-    observe(simulator, layers, decoder, photos.inputs("Measuring ranges"), statistics)
-    scalings = choose_scalings(network, layers, statistics)
-    weights = {
-        layer.name: round_weights(layer, statistics.moments.pop(layer.name), scalings[layer.conv.inputs[0].name].gains)
-        for layer in track(layers, "Rounding weights")
-    }
+
+    def fit(photo_count: int) -> LayerErrors:
+        scalings = choose_scalings(network, layers, statistics)
+        weights = {
+            layer.name: round_weights(layer, statistics.moments[layer.name], scalings[layer.conv.inputs[0].name].gains)
+            for layer in track(layers, "Rounding weights")
+        }
+        return LayerErrors(layers, scalings, weights, photo_count)
+
+    # A layer whose range does not carry over to new photos looks harmless on those that it was fitted to. So a draft
+    # is fitted to half of them and tried on the rest, while the rest are being measured.
+    first, second = photos.halves()
+    observe(simulator, layers, decoder, first.inputs("Measuring ranges"), statistics)
+    draft = fit(len(second))
+    observe(simulator, layers, decoder, second.inputs("Trying ranges"), statistics, draft)
     sample = photos.at_most(_PHOTOS_FOR_ERRORS)
-    errors = LayerErrors(layers, scalings, weights, len(sample))
-    observe(simulator, layers, decoder, sample.inputs("Measuring errors"), errors)
+    final = fit(len(sample))
+    observe(simulator, layers, decoder, sample.inputs("Measuring errors"), final)
     total = sum(statistics.multiply_adds.values())
     return Calibration(
         layers,
-        scalings,
-        weights,
-        mean_errors={layer.name: errors.mean_error(layer) for layer in layers},
-        harms={layer.name: errors.harm(layer) for layer in layers},
+        final.scalings,
+        final.weights,
+        mean_errors={layer.name: final.mean_error(layer) for layer in layers},
+        harms={layer.name: (draft.harm(layer) + final.harm(layer)) / 2 for layer in layers},
         shares={layer.name: statistics.multiply_adds[layer.name] / total for layer in layers},
     )

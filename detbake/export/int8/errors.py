@@ -1,4 +1,4 @@
-"""The second pass over the photos: each layer's mean error, and what the rest of its error does to the detections."""
+"""Each layer's mean error, and what the rest of its error does to the detections."""
 
 from collections.abc import Mapping, Sequence
 
@@ -20,7 +20,7 @@ class LayerErrors:
         weights: Mapping[str, RoundedWeights],
         photos: int,
     ) -> None:
-        self._scalings, self._weights = scalings, weights
+        self.scalings, self.weights = scalings, weights
         # One row a photo, allocated now: small tensors kept from every photo would fragment the heap.
         self._means = {layer.name: torch.zeros(photos, len(weights[layer.name].steps)) for layer in layers}
         self._pulls = {name: torch.zeros_like(rows) for name, rows in self._means.items()}
@@ -29,8 +29,8 @@ class LayerErrors:
 
     def on_output(self, layer: Layer, inputs: Tensor, gradient: Tensor) -> None:
         conv, name, photo = layer.conv, layer.name, self._seen[layer.name]
-        quantized = self._scalings[conv.inputs[0].name].quantize(inputs)
-        error = execute(conv, [quantized, self._weights[name].dequantize().to(inputs.device)])[0]
+        quantized = self.scalings[conv.inputs[0].name].quantize(inputs)
+        error = execute(conv, [quantized, self.weights[name].dequantize().to(inputs.device)])[0]
         error -= execute(conv, [inputs, torch.tensor(conv.inputs[1].values, device=inputs.device)])[0]
         importance = pixel_importance(gradient)
         self._means[name][photo] = error[0].flatten(1) @ (importance / importance.sum())
@@ -40,7 +40,7 @@ class LayerErrors:
 
     def on_read(self, layer: Layer, tensor: str, values: Tensor, gradient: Tensor) -> None:
         if tensor != layer.conv.inputs[0].name:  # a residual, whose gradient arrives before its convolution's
-            error = self._scalings[tensor].quantize(values) - values
+            error = self.scalings[tensor].quantize(values) - values
             self._effects[layer.name][self._seen[layer.name]] += float((error * gradient).sum())
 
     def mean_error(self, layer: Layer) -> Tensor:

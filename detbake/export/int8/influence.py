@@ -30,7 +30,7 @@ class Observer(Protocol):
 
 
 def observe(
-    simulator: Simulator, layers: Sequence[Layer], decoder: Decoder, inputs: Iterable[np.ndarray], observer: Observer
+    simulator: Simulator, layers: Sequence[Layer], decoder: Decoder, inputs: Iterable[np.ndarray], *observers: Observer
 ) -> None:
     readers = {node.name: (layer, index) for layer in layers for node, index in layer.reads}
 
@@ -41,10 +41,11 @@ def observe(
         # A view of its own gives this reader's gradient apart from that of the tensor's other readers.
         values = operands[index].detach()
         operands[index] = operands[index].view_as(values)
-        operands[index].register_hook(partial(observer.on_read, layer, node.inputs[index].name, values))
         results = execute(node, operands)
-        if node is layer.conv:
-            results[0].register_hook(partial(observer.on_output, layer, values))
+        for observer in observers:
+            operands[index].register_hook(partial(observer.on_read, layer, node.inputs[index].name, values))
+            if node is layer.conv:
+                results[0].register_hook(partial(observer.on_output, layer, values))
         return results
 
     random = torch.Generator().manual_seed(0)

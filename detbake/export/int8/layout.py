@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from detbake.export.half import value_nodes
+from detbake.export.half import has_fixed_weights, value_nodes
 
-MOVES_VALUES = frozenset({"Concat", "Split", "Slice", "MaxPool", "Resize", "Identity"})
+_MOVES_VALUES = frozenset({"Concat", "Split", "Slice", "MaxPool", "Resize", "Identity"})
 """TensorRT runs these on INT8 as it is, provided that both sides have one scale."""
 _ACTIVATIONS = frozenset(
     {
@@ -59,7 +59,7 @@ def find_layers(graph: gs.Graph) -> list[Layer]:
         operands = [tensor.name for tensor in node.inputs if tensor.name in carrying]
         upstream = frozenset().union(*(feeders.get(name, ()) for name in operands))
         sources = [own_output.get(name) for name in operands]
-        if is_quantizable(node):
+        if has_fixed_weights(node):
             convs[node.name] = node, upstream
             upstream, own_output[node.outputs[0].name] = frozenset({node.name}), node.name
         elif node.op in _ACTIVATIONS and len(set(sources)) == 1 and sources[0]:
@@ -73,16 +73,11 @@ def find_layers(graph: gs.Graph) -> list[Layer]:
     return [Layer(conv, *residuals.get(name, (None, 0)), upstream) for name, (conv, upstream) in convs.items()]
 
 
-def is_quantizable(node: gs.Node) -> bool:
-    weights_are_fixed = all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:])
-    return node.op == "Conv" and weights_are_fixed and len(node.inputs[1].shape) == 4
-
-
 def scale_groups(graph: gs.Graph, tensors: Collection[str]) -> list[list[str]]:
     """Partition `tensors` into those that only copying separates. Each group is fastest with one scale."""
     groups: dict[str, set[str]] = {}
     for node in value_nodes(graph):
-        if node.op in MOVES_VALUES:
+        if node.op in _MOVES_VALUES:
             joined = [*(node.inputs if node.op == "Concat" else node.inputs[:1]), *node.outputs]
             merged = set().union(*(groups.get(tensor.name, {tensor.name}) for tensor in joined))
             groups.update(dict.fromkeys(merged, merged))

@@ -8,6 +8,8 @@ import onnx_graphsurgeon as gs
 
 from detbake.core.errors import CheckError, InputError
 from detbake.core.metadata import Quantization
+from detbake.core.spec import Int8Budget
+from detbake.export.half import HalfPlan
 from detbake.export.int8.calibration import Calibration, calibrate
 from detbake.export.int8.fallback import choose_float_layers
 from detbake.export.int8.judge import Network, confidence_shift, shortfalls
@@ -19,17 +21,15 @@ from detbake.models.decode import Decoder
 
 log = logging.getLogger(__name__)
 
-_FLOAT_BUDGETS = (0.1, 0.2, 0.3)
-"""Shares of the multiply-adds that may stay in FP16, tried in turn. Beyond the last, INT8 gains too little."""
 _FEWEST_PHOTOS = 8
 _PHOTOS_FOR_LEVEL = 48
 
 
 def quantize(
-    network: gs.Graph, decoder: Decoder, photos: Photos, keep_float32: Collection[str], min_agreement: float
+    network: gs.Graph, decoder: Decoder, photos: Photos, half: HalfPlan, budget: Int8Budget
 ) -> tuple[gs.Graph, Quantization]:
-    """A `min_agreement` of 0 turns every accuracy gate off."""
-    fitting, held_out = photos.split(_FEWEST_PHOTOS if min_agreement else 2)
+    min_agreement = budget.min_agreement
+    fitting, held_out = photos.split(_FEWEST_PHOTOS if min_agreement else 3)
     conf, reference = photos.metadata.nms.conf, Network(network, decoder)
     expected = reference.detect(held_out, "Detecting in FP32")
     if min_agreement and not any(len(found.above(deployed_threshold(conf))) for found in expected):
@@ -39,14 +39,14 @@ def quantize(
         )
     calibration = calibrate(network, decoder, fitting)
     layers, shares = calibration.layers, calibration.shares
-    forced = {layer.name for layer in layers if any(node.name in keep_float32 for node, _ in layer.reads)}
-    if (overflowing := sum(shares[name] for name in forced)) > _FLOAT_BUDGETS[-1]:
+    forced = {layer.name for layer in layers if any(node.name in half.keep_float32 for node, _ in layer.reads)}
+    if (overflowing := sum(shares[name] for name in forced)) > budget.float_shares[-1]:
         raise CheckError(f"{overflowing:.0%} of this network exceeds FP16's range, so it cannot be INT8; use fp16")
 
     failures: list[tuple[float, Quantization, list[str]]] = []
-    for budget in _FLOAT_BUDGETS:
-        in_float = choose_float_layers(layers, calibration.harms, shares, budget, forced, thrifty=not failures)
-        graph = to_int8(network, calibration, in_float, keep_float32)
+    for float_share in budget.float_shares:
+        in_float = choose_float_layers(layers, calibration.harms, shares, float_share, forced, thrifty=not failures)
+        graph = to_int8(network, calibration, in_float, half)
         shift = confidence_shift(reference, Network(graph, decoder), fitting.at_most(_PHOTOS_FOR_LEVEL))
         shift_heads(graph, decoder.score_heads, shift)
         fidelity = measure_fidelity(expected, Network(graph, decoder).detect(held_out, "Detecting in INT8"), conf)

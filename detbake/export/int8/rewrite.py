@@ -5,17 +5,15 @@ from collections.abc import Collection
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from detbake.export.half import to_half
+from detbake.export.half import HalfPlan, to_half
 from detbake.export.int8.calibration import Calibration
 from detbake.export.int8.scales import Scaling
 from detbake.plugins.builder import Builder
 
 
-def to_int8(
-    network: gs.Graph, calibration: Calibration, in_float: Collection[str], keep_float32: Collection[str]
-) -> gs.Graph:
+def to_int8(network: gs.Graph, calibration: Calibration, in_float: Collection[str], half: HalfPlan) -> gs.Graph:
     """A copy of the FP32 `network` in which every layer but those `in_float` is INT8, and the rest FP16."""
-    graph = to_half(network, keep_float32)
+    graph = to_half(network, half)
     b, nodes = Builder(graph, "int8"), {node.name: node for node in graph.nodes}
     quantized: dict[str, gs.Tensor] = {}
     for layer in calibration.layers:

@@ -15,8 +15,12 @@ from detbake.export.int8.statistics import MAGNITUDES, Statistics
 LEVELS = 127
 _CLIP_PENALTY = 2.0
 """Neighbouring values are clipped together and in one direction, so their errors add up as rounding errors do not."""
-_WORTH_A_KERNEL = 0.02
+_WORTH_A_KERNEL = 0.01
 """Rescaling may cost TensorRT a pass over the tensor, so it must remove this share of the network's error."""
+_INSURANCE = 0.003
+"""The share of the network's error that each tensor may spend on headroom."""
+_MOST_HEADROOM = 5
+"""In bins: about half as much again."""
 _STRENGTHS = (0.5, 0.75, 1.0)
 _WIDEST_RATIO = 64
 """A channel that was quiet in every photo may wake up in the next, so none is amplified more than this."""
@@ -48,7 +52,6 @@ def choose_scalings(graph: gs.Graph, layers: Sequence[Layer], statistics: Statis
             readers.setdefault(node.inputs[index].name, []).append((layer, node))
     groups = scale_groups(graph, readers)
     curves = {name: statistics.histograms[name].sum(0) @ _errors() for name in readers}
-    alone = {name: _best_alone(name, readers[name], statistics) for name in readers}
 
     def group_error(members: Sequence[str]) -> float:
         return float(sum((curves[name] for name in members), torch.zeros(1)).min())
@@ -56,10 +59,12 @@ def choose_scalings(graph: gs.Graph, layers: Sequence[Layer], statistics: Statis
     def gain(group: list[str], name: str) -> float:
         return group_error(group) - group_error([other for other in group if other != name]) - alone[name][0]
 
-    scalings: dict[str, Scaling] = {}
     # The worst few groups can dwarf all others, but they are the ones that end up in FP16.
     errors = sorted(map(group_error, groups))
     typical = sum(errors[: 1 + len(errors) * 9 // 10])
+    slack = _INSURANCE * typical
+    alone = {name: _best_alone(name, readers[name], statistics, slack) for name in readers}
+    scalings: dict[str, Scaling] = {}
     while any(groups):
         best, name, group = max((gain(group, name), name, group) for group in groups for name in group)
         if best <= _WORTH_A_KERNEL * typical:
@@ -67,7 +72,9 @@ def choose_scalings(graph: gs.Graph, layers: Sequence[Layer], statistics: Statis
         group.remove(name)
         scalings[name] = alone[name][1]
     for group in filter(None, groups):
-        scalings |= dict.fromkeys(group, Scaling(_best_step(sum((curves[name] for name in group), torch.zeros(1)))))
+        scalings |= dict.fromkeys(
+            group, Scaling(_best_step(sum((curves[name] for name in group), torch.zeros(1)), slack))
+        )
     return scalings
 
 
@@ -79,15 +86,24 @@ def _errors() -> Tensor:
     return rounding + _CLIP_PENALTY * (value - clip).clamp(min=0).square()
 
 
-def _best_step(curve: Tensor) -> float:
-    return float(to_half_scale(MAGNITUDES[curve.argmin()] / LEVELS))
+def _best_step(curve: Tensor, slack: float) -> float:
+    """Of least error, and then as much wider as `slack` more error buys.
+
+    Deep layers answer to kinds of object, and a new kind can drive them past any value in the photos. Their rounding
+    error is small, so that is also where headroom is cheap.
+    """
+    best = int(curve.argmin())
+    wider = int((curve[best + 1 : best + 1 + _MOST_HEADROOM] <= curve[best] + slack).sum())
+    return float(to_half_scale(MAGNITUDES[best + wider] / LEVELS))
 
 
-def _best_alone(name: str, readers: Sequence[tuple[Layer, gs.Node]], statistics: Statistics) -> tuple[float, Scaling]:
+def _best_alone(
+    name: str, readers: Sequence[tuple[Layer, gs.Node]], statistics: Statistics, slack: float
+) -> tuple[float, Scaling]:
     """The least error that a tensor can have with a scale of its own, counting what gains cost the weights."""
     histogram = statistics.histograms[name]
     curve = histogram.sum(0) @ _errors()
-    options = [(float(curve.min()), Scaling(_best_step(curve)))]
+    options = [(float(curve.min()), Scaling(_best_step(curve, slack)))]
     if any(node is not layer.conv for layer, node in readers):  # an Add has no weights to divide the gains out of
         return options[0]
     bins = torch.arange(len(MAGNITUDES))
@@ -101,7 +117,7 @@ def _best_alone(name: str, readers: Sequence[tuple[Layer, gs.Node]], statistics:
         moved = torch.bincount((bins + shifts[:, None]).clamp(max=bins[-1]).flatten(), weights.flatten(), len(bins))
         curve = moved @ _errors()
         extra = sum(_weight_error(layer, statistics, gains) for layer, _ in readers) - plain
-        options.append((float(curve.min()) + extra, Scaling(_best_step(curve), gains)))
+        options.append((float(curve.min()) + extra, Scaling(_best_step(curve, slack), gains)))
     return min(options, key=lambda option: option[0])
 
 

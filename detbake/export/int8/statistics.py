@@ -1,4 +1,4 @@
-"""What the first pass over the photos learns. Its memory does not grow with their number."""
+"""Activations' ranges and correlations, in memory that does not grow with the number of photos."""
 
 from dataclasses import dataclass, field
 
