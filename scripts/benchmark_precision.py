@@ -47,7 +47,9 @@ quantize(source, calibration_data=numpy.load(photos), calibration_method=method,
 
 def ours(checkpoint: Path, calib: Path, folder: Path) -> Iterator[Candidate]:
     int8 = ["--precision", "int8", "--calib", calib]
-    methods = {"FP16": ["--precision", "fp16"], "INT8": int8, "INT8, `--min-int8 97`": [*int8, "--min-int8", 97]}
+    methods = {"FP16": ["--precision", "fp16"], "INT8": int8}
+    if checkpoint.stem in ("yolo11n", "yolox_nano"):  # the two with depthwise convolutions, which suffer most
+        methods["INT8, `--min-int8 97`"] = [*int8, "--min-int8", 97]
     for index, (method, options) in enumerate(methods.items()):
         output = folder / f"{index}.onnx"
         yield f"detbake {method}", output, run_timed([*DETBAKE, "export", checkpoint, "-o", output, *options])

@@ -75,8 +75,10 @@ def train(family: str, steps: int) -> None:
             print(f"{family} step {step}: loss {loss.item():.3f}", flush=True)
     if family == "retinanet":
         # On so easy a task scores saturate at 1.0, and which of two tied boxes survives NMS is then up to the runtime.
-        for parameter in model.head.classification_head.cls_logits.parameters():
-            parameter.data *= 0.4
+        # So the logits are softened, and shifted to keep the usual threshold about where it was.
+        logits = model.head.classification_head.cls_logits
+        logits.weight.data *= 0.4
+        logits.bias.data = 0.4 * logits.bias.data - 1
     checkpoint = {"model": model.half().state_dict(), "names": list(SHAPES), "imgsz": SIZE}
     torch.save(checkpoint, FOLDER / f"shapes_{family}.pt")
 

@@ -53,9 +53,11 @@ def build_engine(
     else:
         target, builder = installed_target(), partial(load_tensorrt().build)
     lowered, metadata = lower(model, metadata, target, nms)
-    cache = Path(timing_cache or platformdirs.user_cache_path("detbake") / f"{target}.timing".replace(" ", "-"))
-    require_writable(cache, onnx, output)
-    cache.parent.mkdir(parents=True, exist_ok=True)
+    # RTX times its kernels on the user's GPU, and not while it builds.
+    cache = None if target.is_rtx else Path(timing_cache or _default_timing_cache(target))
+    if cache is not None:
+        require_writable(cache, onnx, output)
+        cache.parent.mkdir(parents=True, exist_ok=True)
     log.info("Building with %s", target)
     plan = builder(lowered, metadata, shapes, tf32, cache)
     gpu = find_gpu()
@@ -85,6 +87,10 @@ def prepare_command(onnx: Path, output: Path, version: str, request: ProfileRequ
 def installed_target() -> Target:
     tensorrt = load_tensorrt()
     return Target(tensorrt.is_rtx, tensorrt.version, tensorrt.has_plugin(PLUGIN_NAME))
+
+
+def _default_timing_cache(target: Target) -> Path:
+    return platformdirs.user_cache_path("detbake") / f"{target}.timing".replace(" ", "-")
 
 
 def _check_request(onnx: Path, output: Path, nms: NmsChoice) -> None:

@@ -73,7 +73,9 @@ class TensorRT:
         registry = self.trt.get_plugin_registry()
         return any(creator.name == name for creator in registry.all_creators)
 
-    def build(self, model: bytes, metadata: Metadata, shapes: ShapeProfile, tf32: bool, timing_cache: Path) -> bytes:
+    def build(
+        self, model: bytes, metadata: Metadata, shapes: ShapeProfile, tf32: bool, timing_cache: Path | None
+    ) -> bytes:
         """A strongly typed plan: every precision is the one written in the graph."""
         from polygraphy import config as polygraphy_config
 
@@ -83,7 +85,7 @@ class TensorRT:
         from polygraphy.logger import G_LOGGER
 
         builder, network, parser = self.parse(model)
-        cache = None if self.is_rtx else str(timing_cache)  # RTX times its kernels on the user's GPU instead
+        cache = timing_cache and str(timing_cache)
         extents = (metadata.input_shape(*extent) for extent in (shapes.min, shapes.opt, shapes.max))
         try:
             with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):  # polygraphy logs to standard output

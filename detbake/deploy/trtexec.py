@@ -54,13 +54,19 @@ def command(
 
 
 def build(
-    program: str, target: Target, model: bytes, metadata: Metadata, shapes: ShapeProfile, tf32: bool, timing_cache: Path
+    program: str,
+    target: Target,
+    model: bytes,
+    metadata: Metadata,
+    shapes: ShapeProfile,
+    tf32: bool,
+    timing_cache: Path | None,
 ) -> bytes:
     with tempfile.TemporaryDirectory(prefix="detbake-") as folder:
         onnx, engine = Path(folder, "model.onnx"), Path(folder, "model.engine")
         onnx.write_bytes(model)
         words = [program, *command(target, onnx, engine, metadata, shapes, tf32)[1:]]
-        if not target.is_rtx:  # RTX times its kernels on the user's GPU, not at build time
+        if timing_cache is not None:
             words.append(f"--timingCacheFile={timing_cache}")
         with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as process:
             assert process.stdout is not None

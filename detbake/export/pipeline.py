@@ -92,8 +92,8 @@ def export_onnx(
         nms_form="plugin" if nms == "auto" else nms,
         nms=replace(
             model.nms,
-            conf=conf,
-            iou=model.nms.iou if iou is None else iou,
+            conf=float(conf),
+            iou=model.nms.iou if iou is None else float(iou),
             max_det=max_det,
             multi_label=model.nms.multi_label if multi_label is None else multi_label,
             agnostic=agnostic,

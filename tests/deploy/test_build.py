@@ -7,14 +7,17 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 import pytest
 
 from detbake import DetbakeError, InputError, build_engine
 from detbake.core import progress
 from detbake.demo import CHECKPOINTS
 from detbake.deploy.engine_files import read_engine
-from detbake.plugins.artifact import read_artifact
+from detbake.plugins.artifact import read_artifact, to_onnx
+from detbake.plugins.builder import Builder
 from tests.support import seeded
 from tests.support.commands import run
 
@@ -51,6 +54,18 @@ def test_other_forms_build_and_report_progress(options, rtx, exported, tmp_path)
     assert build_engine(file, tmp_path / "a.plan").nms_form == "static"
     progress.listener.reset(token)
     assert events
+
+
+def test_a_graph_that_fails_on_part_of_the_profile_is_refused(rtx, exported, tmp_path):
+    model, metadata = read_artifact(exported(dynamic_size=True, nms="none"))
+    graph = gs.import_onnx(model)
+    # More cells than the smallest size has.
+    best, _ = Builder(graph, "planted").node("TopK", (graph.outputs[1], [3000]), 2, {"axis": 1}).outputs
+    graph.outputs.append(best.to_variable(np.float32))
+    onnx.save(to_onnx(graph, metadata), tmp_path / "a.onnx")
+    build_engine(tmp_path / "a.onnx", tmp_path / "a.engine", min_size=256)
+    with pytest.raises(DetbakeError, match="does not fit the range of shapes"):
+        build_engine(tmp_path / "a.onnx", tmp_path / "a.engine", min_size=64)
 
 
 def test_a_form_that_was_asked_for_is_never_swapped(rtx, exported, tmp_path):
