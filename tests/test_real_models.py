@@ -72,6 +72,7 @@ def test_the_static_form_is_exact_on_every_photo(data, val_photos, exported):
 @pytest.mark.parametrize("name", ["yolo11n", "yolov5n", "yolox_nano"])
 def test_a_batch_gives_each_photo_its_solo_result(name, data, val_photos, exported):
     checkpoint, photos = data / "weights" / CHECKPOINTS[name], val_photos[:5]
-    solo = Detector(exported(checkpoint))
-    for photo, found in zip(photos, Detector(exported(checkpoint, batch=3)).stream(photos), strict=True):
-        assert_same(columns(solo(photo)), columns(found))
+    solo = list(map(Detector(exported(checkpoint)), photos))
+    assert sum(map(len, solo)) > 10
+    for expected, found in zip(solo, Detector(exported(checkpoint, batch=3)).stream(photos), strict=True):
+        assert_same(columns(expected), columns(found), least=0)

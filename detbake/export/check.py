@@ -70,26 +70,27 @@ def _with_outputs(exported: onnx.ModelProto, names: list[str]) -> bytes:
     return exported.SerializeToString() + extra.SerializeToString()
 
 
-def head_error(got: np.ndarray, expected: np.ndarray) -> float:
-    """RMS error over the spread of the expected values; the floor is for heads that are all but constant."""
-    spread = max(expected.std(), 0.02 * np.abs(expected).mean(), 1e-3)
-    return float(np.sqrt(np.mean(np.square(got - expected, dtype=np.float64))) / spread)
-
-
 def check_heads(heads: list[np.ndarray], model: Model, pixels: np.ndarray, precision: Precision) -> None:
     """Compare raw heads with PyTorch's for float32 `pixels` [N, 3, H, W]. A longer batch repeats those pictures."""
-    tolerance = HEAD_TOLERANCE[precision]
-    for name, head, reference in zip(
-        model.decoder.head_names, heads, model.network(torch.from_numpy(pixels)), strict=True
-    ):
-        expected = reference.numpy()[np.arange(len(head)) % len(pixels)]
+    tolerance, kinds = HEAD_TOLERANCE[precision], len(model.decoder.map_kinds)
+    references = [head.numpy() for head in model.network(torch.from_numpy(pixels))]
+    # Over all levels of a kind, since the coarsest may be a single cell.
+    spreads = [_spread(np.concatenate([head.ravel() for head in references[kind::kinds]])) for kind in range(kinds)]
+    for index, (name, head) in enumerate(zip(model.decoder.head_names, heads, strict=True)):
+        expected = references[index][np.arange(len(head)) % len(pixels)]
         if head.shape != expected.shape:
             raise CheckError(f"network check failed: {name} has shape {head.shape}, and {expected.shape} in PyTorch")
-        if not (error := head_error(head, expected)) <= tolerance:
+        error = np.sqrt(np.mean(np.square(head - expected, dtype=np.float64))) / spreads[index % kinds]
+        if not error <= tolerance:
             raise CheckError(
                 f"network check failed: {name} differs from PyTorch by {error:.2g} of its spread, "
                 f"and {precision} allows {tolerance:g}"
             )
+
+
+def _spread(values: np.ndarray) -> float:
+    """The floors are for heads that are all but constant."""
+    return max(float(values.std()), 0.02 * float(np.abs(values).mean()), 1e-3)
 
 
 def _check_decode(heads: list[np.ndarray], boxes: np.ndarray, scores: np.ndarray, model: Model, size: Size) -> None:

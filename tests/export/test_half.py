@@ -4,7 +4,7 @@ import onnx_graphsurgeon as gs
 import pytest
 import torch
 
-from detbake import Detector, export_onnx
+from detbake import Detector, build_engine, export_onnx
 from detbake.demo import CHECKPOINTS
 from detbake.export.half import plan_half, run_rounded
 from detbake.export.simulator import Simulator, execute
@@ -56,6 +56,14 @@ def test_a_tensor_outside_the_range_stays_in_fp32(fragile, exported, tmp_path, c
     assert "stay in FP32" in caplog.text
     expected, found = (Detector(path)(PICTURE, "rgb") for path in (exported("fcos", conf=0.5), tmp_path / "a.onnx"))
     assert_same(columns(expected), columns(found), pixels=0.5, score=0.01)
+
+
+def test_int8_works_around_such_a_tensor(fragile, exported, shapes, rtx, tmp_path):
+    file = exported(fragile, precision="int8", calib=shapes, conf=0.5, min_int8=70)
+    assert np.dtype(np.float32) in conv_types(file).values()
+    expected, found = (Detector(path)(PICTURE, "rgb") for path in (exported("fcos", conf=0.5), file))
+    assert_same(columns(expected), columns(found), pixels=3, score=0.05)
+    assert build_engine(file, tmp_path / "a.engine").precision == "int8"
 
 
 def test_the_simulated_rounding_shows_what_onnxruntime_hides(fragile, exported):

@@ -1,6 +1,6 @@
 """Choosing the layers that stay in FP16."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from detbake.export.int8.layout import Layer, count_boundaries
 
@@ -15,14 +15,13 @@ def choose_float_layers(
     harms: Mapping[str, float],
     shares: Mapping[str, float],
     budget: float,
-    forced: Collection[str],
     thrifty: bool,
 ) -> set[str]:
     """Greedily, by harm removed for speed lost, until `budget` (a share of the multiply-adds) is spent.
 
     If `thrifty`, stop sooner, once no layer is worth its cost.
     """
-    chosen = set(forced)
+    chosen: set[str] = set()
     neighbours = {layer.name: _neighbourhood(layer, layers) for layer in layers}
 
     def value(name: str) -> float:

@@ -39,13 +39,10 @@ def quantize(
         )
     calibration = calibrate(network, decoder, fitting)
     layers, shares = calibration.layers, calibration.shares
-    forced = {layer.name for layer in layers if any(node.name in half.keep_float32 for node, _ in layer.reads)}
-    if (overflowing := sum(shares[name] for name in forced)) > budget.float_shares[-1]:
-        raise CheckError(f"{overflowing:.0%} of this network exceeds FP16's range, so it cannot be INT8; use fp16")
 
     failures: list[tuple[float, Quantization, list[str]]] = []
     for float_share in budget.float_shares:
-        in_float = choose_float_layers(layers, calibration.harms, shares, float_share, forced, thrifty=not failures)
+        in_float = choose_float_layers(layers, calibration.harms, shares, float_share, thrifty=not failures)
         graph = to_int8(network, calibration, in_float, half)
         shift = confidence_shift(reference, Network(graph, decoder), fitting.at_most(_PHOTOS_FOR_LEVEL))
         shift_heads(graph, decoder.score_heads, shift)

@@ -27,18 +27,19 @@ def to_int8(network: gs.Graph, calibration: Calibration, in_float: Collection[st
             node.inputs[index] = quantized[source.name]
 
         conv, weights = nodes[layer.name], calibration.weights[layer.name]
-        steps = weights.steps.numpy().astype(np.float16)
+        dtype = conv.inputs[1].dtype  # FP32 where FP16 would overflow
+        steps = weights.steps.numpy().astype(dtype)
         weight = b.op("DequantizeLinear", weights.values.numpy(), steps, np.zeros(len(steps), np.int8), axis=0)
         bias = layer.conv.inputs[2].values if len(layer.conv.inputs) > 2 else 0
-        corrected = (bias - calibration.mean_errors[layer.name].numpy()).astype(np.float16)
+        corrected = (bias - calibration.mean_errors[layer.name].numpy()).astype(dtype)
         conv.inputs = [conv.inputs[0], weight, gs.Constant(f"{layer.name}.corrected_bias", corrected)]
     return graph.cleanup().toposort()
 
 
 def _quantize(b: Builder, tensor: gs.Tensor, scaling: Scaling) -> gs.Tensor:
+    step, zero = np.array(scaling.step, tensor.dtype), np.int8(0)
     if scaling.gains is not None:
-        tensor = b.op("Mul", tensor, scaling.gains.numpy().astype(np.float16).reshape(1, -1, 1, 1))
-    step, zero = np.float16(scaling.step), np.int8(0)
+        tensor = b.op("Mul", tensor, scaling.gains.numpy().astype(step.dtype).reshape(1, -1, 1, 1))
     return b.op("DequantizeLinear", b.op("QuantizeLinear", tensor, step, zero), step, zero)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from detbake.export.int8.layout import Layer, scale_groups
-from detbake.export.int8.statistics import MAGNITUDES, Statistics
+from detbake.export.int8.statistics import BINS_AN_OCTAVE, MAGNITUDES, Statistics
 
 LEVELS = 127
 _CLIP_PENALTY = 2.0
@@ -41,7 +41,8 @@ class Scaling:
 
 def to_half_scale(scale: Tensor) -> Tensor:
     """Scales are stored in FP16, where a smaller one would lose its precision or round to zero."""
-    return scale.clamp(min=float(np.finfo(np.float16).smallest_normal)).half().float()
+    limits = torch.finfo(torch.float16)
+    return scale.clamp(limits.smallest_normal, limits.max).half().float()
 
 
 def choose_scalings(graph: gs.Graph, layers: Sequence[Layer], statistics: Statistics) -> dict[str, Scaling]:
@@ -56,14 +57,15 @@ def choose_scalings(graph: gs.Graph, layers: Sequence[Layer], statistics: Statis
     def group_error(members: Sequence[str]) -> float:
         return float(sum((curves[name] for name in members), torch.zeros(1)).min())
 
-    def gain(group: list[str], name: str) -> float:
-        return group_error(group) - group_error([other for other in group if other != name]) - alone[name][0]
-
     # The worst few groups can dwarf all others, but they are the ones that end up in FP16.
     errors = sorted(map(group_error, groups))
     typical = sum(errors[: 1 + len(errors) * 9 // 10])
     slack = _INSURANCE * typical
     alone = {name: _best_alone(name, readers[name], statistics, slack) for name in readers}
+
+    def gain(group: list[str], name: str) -> float:
+        return group_error(group) - group_error([other for other in group if other != name]) - alone[name][0]
+
     scalings: dict[str, Scaling] = {}
     while any(groups):
         best, name, group = max((gain(group, name), name, group) for group in groups for name in group)
@@ -108,11 +110,11 @@ def _best_alone(
         return options[0]
     bins = torch.arange(len(MAGNITUDES))
     peaks = (bins * (histogram > 0)).amax(1)
-    deficits = (peaks.max() - peaks).clamp(max=8 * int(np.log2(_WIDEST_RATIO)))
+    deficits = (peaks.max() - peaks).clamp(max=BINS_AN_OCTAVE * int(np.log2(_WIDEST_RATIO)))
     plain = sum(_weight_error(layer, statistics, torch.ones(len(peaks))) for layer, _ in readers)
     for strength in _STRENGTHS:
         shifts = (deficits * strength).long()
-        gains = (2 ** (shifts / 8)).half().float()
+        gains = (2 ** (shifts / BINS_AN_OCTAVE)).half().float()
         weights = histogram / gains.square()[:, None]  # an amplified channel has a smaller gradient
         moved = torch.bincount((bins + shifts[:, None]).clamp(max=bins[-1]).flatten(), weights.flatten(), len(bins))
         curve = moved @ _errors()

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from detbake.export.int8.layout import Layer
 
-_LOWEST_BIN, _BINS, _SHIFT = (127 - 16) * 8, 32 * 8, 20
-"""A float's exponent and three more bits make eight bins an octave, from 2^-16 to 2^16."""
+BINS_AN_OCTAVE = 8
+_LOWEST_BIN, _BINS, _SHIFT = (127 - 16) * BINS_AN_OCTAVE, 38 * BINS_AN_OCTAVE, 20
+"""A float's exponent and three more bits make eight bins an octave, from 2^-16 to 2^22."""
 MAGNITUDES = ((torch.arange(_BINS, dtype=torch.int32) + _LOWEST_BIN << _SHIFT) + (1 << _SHIFT - 1)).view(torch.float32)
 """The middle of each bin."""
 _EVEN_SHARE = 0.1
