@@ -74,13 +74,14 @@ def check_heads(heads: list[np.ndarray], model: Model, pixels: np.ndarray, preci
     """Compare raw heads with PyTorch's for float32 `pixels` [N, 3, H, W]. A longer batch repeats those pictures."""
     tolerance, kinds = HEAD_TOLERANCE[precision], len(model.decoder.map_kinds)
     references = [head.numpy() for head in model.network(torch.from_numpy(pixels))]
-    # Over all levels of a kind, since the coarsest may be a single cell.
-    spreads = [_spread(np.concatenate([head.ravel() for head in references[kind::kinds]])) for kind in range(kinds)]
+    # A level may be a single cell with no spread of its own, so that of all its kind is the floor.
+    floors = [_spread(np.concatenate([head.ravel() for head in references[kind::kinds]])) for kind in range(kinds)]
     for index, (name, head) in enumerate(zip(model.decoder.head_names, heads, strict=True)):
         expected = references[index][np.arange(len(head)) % len(pixels)]
         if head.shape != expected.shape:
             raise CheckError(f"network check failed: {name} has shape {head.shape}, and {expected.shape} in PyTorch")
-        error = np.sqrt(np.mean(np.square(head - expected, dtype=np.float64))) / spreads[index % kinds]
+        spread = max(_spread(expected), floors[index % kinds])
+        error = np.sqrt(np.mean(np.square(head - expected, dtype=np.float64))) / spread
         if not error <= tolerance:
             raise CheckError(
                 f"network check failed: {name} differs from PyTorch by {error:.2g} of its spread, "
