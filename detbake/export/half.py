@@ -64,7 +64,10 @@ def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
         return results
 
     simulator = Simulator(graph)
-    count = sum(1 for pixels in inputs if simulator.run(pixels, measure))
+    count = 0
+    for pixels in inputs:
+        simulator.run(pixels, measure)
+        count += 1
 
     def is_fragile(tensor: gs.Tensor, is_weight: bool) -> bool:
         if isinstance(tensor, gs.Constant):
