@@ -27,17 +27,36 @@ class Placement:
 
 def place(original: Size, canvas: Size, rule: Preprocess) -> Placement:
     scale = min(canvas[0] / original[0], canvas[1] / original[1])
-    height, width = (
-        max(1, round(side * scale) if rule.rounding == "nearest" else int(side * scale)) for side in original
-    )
+    height, width = canvas if rule.placement == "stretch" else (_scaled(side, scale, rule) for side in original)
     share = 0.5 if rule.placement == "center" else 0.0
-    top, left = int((canvas[0] - height) * share), int((canvas[1] - width) * share)
-    if rule.restore == "exact":
-        gain, shift = (width / original[1], height / original[0]), (float(left), float(top))
-    else:
+    top, left = (canvas[0] - height) * share, (canvas[1] - width) * share
+    gain = (width / original[1], height / original[0])
+    shift = (left, top) if rule.restore == "centered" else (float(int(left)), float(int(top)))
+    if rule.restore == "nominal" and rule.placement != "stretch":
         gain = (scale, scale)
         shift = ((canvas[1] - original[1] * scale) * share, (canvas[0] - original[0] * scale) * share)
-    return Placement(original, (height, width), top, left, gain, shift)
+    return Placement(original, (height, width), int(top), int(left), gain, shift)
+
+
+def _scaled(side: int, scale: float, rule: Preprocess) -> int:
+    if rule.rounding == "nearest":
+        return max(1, round(side * scale))
+    return max(1, int(side * scale + (1e-9 if rule.rounding == "integer" else 0)))
+
+
+def sampling(at: Placement, rule: Preprocess) -> np.ndarray:
+    """[[step, start] for x, the same for y]: the input's pixel n shows the original's at `step * n + start`."""
+    corner, resized, original = (np.array(pair) for pair in ((at.left, at.top), at.resized[::-1], at.original[::-1]))
+    if rule.interpolation == "warp":
+        step = 1 / np.array(at.gain)
+        start = -step * at.shift
+    elif rule.interpolation == "corners":
+        step = (original - 1) / np.maximum(resized - 1, 1)
+        start = -step * corner
+    else:
+        step = original / resized
+        start = step * (0.5 - corner) - 0.5
+    return np.stack([step, start], axis=1)
 
 
 def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:

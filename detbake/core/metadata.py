@@ -17,7 +17,8 @@ from detbake.core.spec import (
 )
 
 METADATA_KEY = "detbake"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Each field that version 1 lacks defaults to what version 1 meant."""
 
 
 @dataclass(frozen=True)

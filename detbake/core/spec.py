@@ -1,8 +1,8 @@
 """What a detector expects before its network, and does after it."""
 
 import re
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, get_args, get_origin
 
 from detbake.core.errors import InputError
 
@@ -12,6 +12,8 @@ NmsChoice = Literal["auto", "plugin", "onnx", "static", "none"]
 InputType = Literal["uint8", "float"]
 Color = Literal["rgb", "bgr"]
 Device = Literal["auto", "cpu", "cuda"]
+Suppression = Literal["iou", "diou", "matrix", "none"]
+Interpolation = Literal["linear", "corners", "cubic", "antialiased", "warp"]
 
 Size = tuple[int, int]
 """Height, width."""
@@ -66,13 +68,14 @@ def format_size(size: Size) -> str:
 
 @dataclass(frozen=True)
 class Preprocess:
-    """How a picture becomes the network's input: scaled to fit, padded, then `(value / divisor - mean) / std`."""
+    """How a picture becomes the network's input: scaled, padded, then `(value / divisor - mean) / std`."""
 
-    rounding: Literal["nearest", "down"] = "nearest"
-    """How the scaled sides become whole pixels."""
-    placement: Literal["center", "top_left"] = "center"
-    restore: Literal["exact", "nominal"] = "exact"
-    """Boxes return to the picture through the whole-pixel sizes used, or through the unrounded scale and padding."""
+    rounding: Literal["nearest", "down", "integer"] = "nearest"
+    """How the scaled sides become whole pixels. "integer" rounds down too, but without floating-point error."""
+    placement: Literal["center", "top_left", "stretch"] = "center"
+    restore: Literal["exact", "nominal", "centered"] = "exact"
+    """Boxes return to the picture through the whole-pixel sizes and padding used, through the unrounded ones, or
+    through the whole-pixel sizes and the unrounded padding."""
     pad: tuple[int, int, int] = (114, 114, 114)
     """RGB, before normalisation."""
     color: Color = "rgb"
@@ -80,11 +83,22 @@ class Preprocess:
     divisor: float = 255.0
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
     std: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    interpolation: Interpolation = "linear"
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if get_origin(field.type) is Literal:
+                require_choice(field.name, value, field.type)
+            elif get_origin(field.type) is tuple:
+                if len(value) != 3:
+                    raise InputError(f"{field.name} takes one value for each of three channels; got {value}")
+                object.__setattr__(self, field.name, tuple(value))  # a list could not key the caches of resize plans
 
 
 @dataclass(frozen=True)
 class NmsSettings:
-    """Greedy suppression as EfficientNMS defines it: keep at score >= `conf`, suppress at IoU >= `iou`."""
+    """By default greedy suppression as EfficientNMS defines it: keep at score >= `conf`, suppress at IoU >= `iou`."""
 
     conf: float = 0.25
     iou: float = 0.45
@@ -93,8 +107,15 @@ class NmsSettings:
     agnostic: bool = False
     max_candidates: int | None = None
     """How many of an image's best box-class pairs enter NMS. None leaves it to `candidate_cap`."""
+    rule: Suppression = "iou"
+    """Besides "iou": "diou" takes (distance of centres / enclosing diagonal) ** (2 * `diou_power`) off each IoU.
+    "matrix" lowers scores instead of dropping boxes. "none" keeps the best pairs as they are."""
+    diou_power: float = 0.6
+    inclusive: bool = False
+    """A box includes its last row and column, so its sides count one pixel longer."""
 
     def __post_init__(self) -> None:
+        require_choice("rule", self.rule, Suppression)
         require_score("conf", self.conf)
         if not 0 < self.iou <= 1:
             raise InputError(f"iou must be above 0 and at most 1; got {self.iou}")
@@ -102,9 +123,15 @@ class NmsSettings:
         if self.max_candidates is not None:
             require_count("max_candidates", self.max_candidates, MAX_CANDIDATES)
 
+    def in_form(self, form: NmsForm) -> "NmsSettings":
+        """What `form` can do of this: the plugin and ONNX's operator know plain IoU only."""
+        return replace(self, rule="iou") if form in ("plugin", "onnx") else self
+
     def candidate_cap(self, form: NmsForm) -> int:
         if self.max_candidates:
             return self.max_candidates
+        if self.rule == "none":
+            return self.max_det
         # The static form's cost grows with the square of its cap, so it gets the largest only where the
         # settings invite many candidates.
         if form == "static" and self.conf >= 0.1 and self.max_det <= 300:

@@ -58,7 +58,7 @@ def lower(model: onnx.ModelProto, metadata: Metadata, target: Target, nms: NmsCh
         # Parsers before 10.7 would build the function instead, and later ones do so whenever the plugin is not found.
         del model.functions[:]
         log.info("NMS: the EfficientNMS plugin, as a bare node")
-    elif form == "static":
+    elif form == "static" and metadata.nms.rule in ("iou", "diou"):
         cap = metadata.nms.candidate_cap(form)
         log.info("NMS: the static form, exact for up to %d candidates and chains of %d overlaps", cap, DEPTH)
     return model.SerializeToString(), metadata

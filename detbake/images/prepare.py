@@ -1,9 +1,13 @@
 """From a picture to the network's input. Inference and calibration both come through here."""
 
+from dataclasses import replace
+from typing import Any
+
 import cv2
 import numpy as np
+from PIL import Image
 
-from detbake.core.geometry import Placement, place
+from detbake.core.geometry import Placement, place, sampling
 from detbake.core.metadata import Metadata
 from detbake.core.spec import Preprocess, Size
 
@@ -11,11 +15,27 @@ from detbake.core.spec import Preprocess, Size
 def letterbox(pixels: np.ndarray, size: Size, rule: Preprocess) -> tuple[np.ndarray, Placement]:
     """Scale and pad uint8 RGB [h, w, 3] to uint8 RGB [H, W, 3]."""
     at = place((pixels.shape[0], pixels.shape[1]), size, rule)
+    if rule.interpolation == "warp":
+        return _warp(pixels, size, sampling(at, rule), borderValue=rule.pad), at
     height, width = at.resized
     if at.resized != at.original:
-        pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR)
+        pixels = _resize(pixels, at, rule)
     bottom, right = size[0] - height - at.top, size[1] - width - at.left
     return cv2.copyMakeBorder(pixels, at.top, bottom, at.left, right, cv2.BORDER_CONSTANT, value=rule.pad), at
+
+
+def _resize(pixels: np.ndarray, at: Placement, rule: Preprocess) -> np.ndarray:
+    if rule.interpolation == "corners":
+        return _warp(pixels, at.resized, sampling(replace(at, top=0, left=0), rule), borderMode=cv2.BORDER_REPLICATE)
+    if rule.interpolation == "antialiased":
+        return np.asarray(Image.fromarray(pixels).resize(at.resized[::-1], Image.Resampling.BILINEAR))
+    kernel = cv2.INTER_CUBIC if rule.interpolation == "cubic" else cv2.INTER_LINEAR
+    return cv2.resize(pixels, at.resized[::-1], interpolation=kernel)
+
+
+def _warp(pixels: np.ndarray, size: Size, steps: np.ndarray, **border: Any) -> np.ndarray:
+    matrix = np.column_stack([np.diag(steps[:, 0]), steps[:, 1]])
+    return cv2.warpAffine(pixels, matrix, size[::-1], flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, **border)
 
 
 def normalise(canvases: np.ndarray, rule: Preprocess) -> np.ndarray:

@@ -12,7 +12,7 @@ from detbake.core.errors import InputError
 from detbake.core.files import read_input
 from detbake.core.metadata import METADATA_KEY, Metadata
 from detbake.core.spec import NmsForm, NmsSettings
-from detbake.plugins.attach import attach_nms
+from detbake.plugins.attach import attach_nms, settle_rule
 
 IR_VERSION = 9
 """The oldest that has opset 19. Left alone, onnx would stamp its own newest, which older runtimes refuse."""
@@ -51,6 +51,7 @@ def with_nms(
     model: onnx.ModelProto, metadata: Metadata, form: NmsForm, settings: NmsSettings
 ) -> tuple[onnx.ModelProto, Metadata]:
     """The same detector with another NMS."""
+    settings = settle_rule(form, settings)
     graph, changed = gs.import_onnx(model), replace(metadata, nms_form=form, nms=settings)
     attach_nms(graph, form, settings)
     return to_onnx(graph, changed), changed

@@ -1,5 +1,7 @@
 """Ending a graph with NMS, in any form, in place of whatever followed its candidates."""
 
+import logging
+
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
@@ -8,9 +10,26 @@ from detbake.core.errors import InputError
 from detbake.core.spec import CANDIDATE_NAMES, OUTPUT_NAMES, NmsForm, NmsSettings
 from detbake.plugins.builder import Builder
 from detbake.plugins.onnx_form import onnx_nms
-from detbake.plugins.pairs import all_class_pairs, best_class_pairs, best_pairs, spread_scores
+from detbake.plugins.pairs import all_class_pairs, best_class_pairs, best_pairs, counted_rows, spread_scores
 from detbake.plugins.plugin_form import plugin_nms
+from detbake.plugins.reference import LAST_PIXEL
 from detbake.plugins.static_form import static_nms
+
+log = logging.getLogger(__name__)
+
+_RULE_NAMES = {"diou": "DIoU suppression", "matrix": "Matrix NMS"}
+
+
+def settle_rule(form: NmsForm, settings: NmsSettings) -> NmsSettings:
+    """The settings that `form` will really have, after saying how they differ."""
+    settled = settings.in_form(form)
+    if settled != settings and settings.rule in _RULE_NAMES:
+        log.warning(
+            "the %s form cannot do this model's %s, and drops boxes at a plain IoU of %g instead, so overlapping "
+            "objects will differ from upstream's; --nms static reproduces them",
+            *(form, _RULE_NAMES[settings.rule], settings.iou),
+        )
+    return settled
 
 
 def attach_nms(graph: gs.Graph, form: NmsForm, settings: NmsSettings) -> None:
@@ -27,6 +46,8 @@ def attach_nms(graph: gs.Graph, form: NmsForm, settings: NmsSettings) -> None:
 
     b, cap = Builder(graph, "nms"), settings.candidate_cap(form)
     batch, cells, classes = scores.shape
+    if settings.inclusive:
+        boxes = b.op("Add", boxes, LAST_PIXEL[None, None])
     if settings.multi_label:
         pairs = all_class_pairs(b, boxes, scores, cells, classes, cap)
     else:
@@ -40,6 +61,9 @@ def attach_nms(graph: gs.Graph, form: NmsForm, settings: NmsSettings) -> None:
         outputs = suppress(b, pairs.boxes, spread_scores(b, pairs, classes), pairs.count, settings)
 
     rows = settings.max_det
+    if settings.inclusive:
+        is_counted = b.op("Unsqueeze", counted_rows(b, outputs[0], rows), [2])
+        outputs[1] = b.op("Where", is_counted, b.op("Sub", outputs[1], LAST_PIXEL[None, None]), 0.0)
     layouts = ((np.int32, [1]), (np.float32, [rows, 4]), (np.float32, [rows]), (np.int32, [rows]))
     for output, name, (dtype, shape) in zip(outputs, OUTPUT_NAMES, layouts, strict=True):
         output.name, output.dtype, output.shape = name, np.dtype(dtype), [batch, *shape]

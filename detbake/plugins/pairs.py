@@ -64,6 +64,11 @@ def write_outputs(b: Builder, survivors: Pairs, settings: NmsSettings) -> list[g
     return keep_rows(b, best, b.op("GreaterOrEqual", best.scores, float(settings.conf)))
 
 
+def counted_rows(b: Builder, count: gs.Tensor, rows: int) -> gs.Tensor:
+    """bool [B, rows] from int32 [B, 1]."""
+    return b.op("Less", np.arange(rows, dtype=np.int32)[None], count)
+
+
 def keep_rows(b: Builder, rows: Pairs, is_kept: gs.Tensor) -> list[gs.Tensor]:
     """Count the rows that bool [B, M] `is_kept` marks, and zero the rest."""
     return [

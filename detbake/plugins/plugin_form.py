@@ -1,13 +1,12 @@
 """NMS as TensorRT's EfficientNMS plugin, backed by a local function for runtimes that lack it."""
 
-import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
 from detbake.core.spec import CANDIDATE_NAMES, NmsSettings
 from detbake.plugins.builder import Builder
 from detbake.plugins.onnx_form import onnx_nms
-from detbake.plugins.pairs import Pairs, keep_rows
+from detbake.plugins.pairs import Pairs, counted_rows, keep_rows
 
 PLUGIN_NAME = "EfficientNMS_TRT"
 PLUGIN_DOMAIN = "TRT"
@@ -38,7 +37,7 @@ def plugin_nms(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, rows: int, setti
     if settings.conf >= _DENSE_PATH_BELOW:
         return [count, *columns]
     found = Pairs(columns[0], columns[1], columns[2], settings.max_det)
-    is_counted = b.op("Less", np.arange(settings.max_det, dtype=np.int32)[None], count)
+    is_counted = counted_rows(b, count, settings.max_det)
     return keep_rows(b, found, b.op("And", is_counted, b.op("GreaterOrEqual", found.scores, float(settings.conf))))
 
 

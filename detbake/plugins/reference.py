@@ -1,4 +1,4 @@
-"""EfficientNMS in NumPy: the meaning that every graph form is held to."""
+"""EfficientNMS and the other rules of suppression in NumPy: the meaning that every graph form is held to."""
 
 import numpy as np
 
@@ -7,6 +7,8 @@ from detbake.core.spec import NmsSettings
 
 NmsOutputs = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """num_dets int32 [B, 1], det_boxes float32 [B, M, 4], det_scores float32 [B, M], det_classes int32 [B, M]."""
+LAST_PIXEL = np.array([0, 0, 1, 1], np.float32)
+"""What an inclusive box has beyond its corners."""
 
 
 def efficient_nms(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, cap: int) -> NmsOutputs:
@@ -18,16 +20,24 @@ def efficient_nms(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, 
     counts, kept_boxes = np.zeros((len(boxes), 1), np.int32), np.zeros((*rows, 4), np.float32)
     kept_scores, kept_classes = np.zeros(rows, np.float32), np.zeros(rows, np.int32)
     for image, (image_boxes, image_scores) in enumerate(zip(boxes, scores, strict=True)):
-        cells, classes = _ranked_pairs(image_scores, settings, cap)
-        kept = _suppress(image_boxes[cells], classes, settings)
+        cells, classes = ranked_pairs(image_scores, settings, cap)
+        grown = image_boxes[cells] + LAST_PIXEL * settings.inclusive
+        ordered = np.sort(grown.reshape(-1, 2, 2), axis=1).reshape(-1, 4)  # flipped corners count by their extent
+        groups, final = classes * (not settings.agnostic), image_scores[cells, classes]
+        if settings.rule == "matrix":
+            final = final * _decay(ordered, groups)
+            kept = np.argsort(-final, kind="stable")[: np.count_nonzero(final >= np.float32(settings.conf))]
+        else:
+            kept = np.arange(len(cells)) if settings.rule == "none" else _suppress(ordered, groups, settings)
+        kept = kept[: settings.max_det]
         counts[image] = count = len(kept)
-        kept_boxes[image, :count] = image_boxes[cells[kept]]
-        kept_scores[image, :count] = image_scores[cells[kept], classes[kept]]
-        kept_classes[image, :count] = classes[kept]
+        kept_boxes[image, :count] = grown[kept] - LAST_PIXEL * settings.inclusive
+        kept_scores[image, :count], kept_classes[image, :count] = final[kept], classes[kept]
     return counts, kept_boxes, kept_scores, kept_classes
 
 
-def _ranked_pairs(scores: np.ndarray, settings: NmsSettings, cap: int) -> tuple[np.ndarray, np.ndarray]:
+def ranked_pairs(scores: np.ndarray, settings: NmsSettings, cap: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and columns of the `cap` best of one image's `scores` [N, C] that reach the threshold, best first."""
     threshold = np.float32(settings.conf)
     if settings.multi_label:
         cells, classes = np.nonzero(scores >= threshold)
@@ -38,15 +48,35 @@ def _ranked_pairs(scores: np.ndarray, settings: NmsSettings, cap: int) -> tuple[
     return cells[order], classes[order]
 
 
-def _suppress(boxes: np.ndarray, classes: np.ndarray, settings: NmsSettings) -> list[int]:
-    """The indices that greedy suppression keeps, of boxes that come best first."""
-    ordered = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)  # flipped corners count by their extent
+def _suppress(boxes: np.ndarray, groups: np.ndarray, settings: NmsSettings) -> np.ndarray:
+    """The indices that greedy suppression keeps, of boxes that come best first and compete within their group."""
     waiting = np.arange(len(boxes))
     kept: list[int] = []
     while len(waiting) and len(kept) < settings.max_det:
         best, waiting = waiting[0], waiting[1:]
         kept.append(best)
-        rivals = np.flatnonzero(settings.agnostic | (classes[waiting] == classes[best]))
-        overlaps = box_iou(ordered[[best]], ordered[waiting[rivals]])[0]
+        rivals = np.flatnonzero(groups[waiting] == groups[best])
+        overlaps = overlap(boxes[[best]], boxes[waiting[rivals]], settings)[0]
         waiting = np.delete(waiting, rivals[overlaps >= np.float32(settings.iou)])
-    return kept
+    return np.array(kept, np.int64)
+
+
+def overlap(first: np.ndarray, second: np.ndarray, settings: NmsSettings) -> np.ndarray:
+    """[N, M]: what greedy suppression compares with its threshold, for corner boxes [N, 4] and [M, 4]."""
+    iou = box_iou(first, second)
+    if settings.rule != "diou":
+        return iou
+    first = first[:, None]
+    apart = ((first[..., :2] + first[..., 2:]) - (second[:, :2] + second[:, 2:])) / 2
+    span = np.maximum(first[..., 2:], second[:, 2:]) - np.minimum(first[..., :2], second[:, :2])
+    return iou - (np.square(apart).sum(2) / np.square(span).sum(2).clip(min=1e-30)) ** np.float32(settings.diou_power)
+
+
+def _decay(boxes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Matrix NMS's factor for each box: its worst overlap with a better one, excused by that one's own."""
+    factors = np.ones(len(boxes), np.float32)
+    for group in np.unique(groups):
+        members = groups == group
+        iou = np.triu(box_iou(boxes[members], boxes[members]), 1)
+        factors[members] = ((1 - iou) / (1 - iou.max(0)).clip(min=1e-30)[:, None]).min(0)
+    return factors

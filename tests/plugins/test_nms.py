@@ -1,5 +1,7 @@
 """Every form gives the reference's outputs, bit for bit. "kernel" is the plugin form around a model of the plugin."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -112,3 +114,19 @@ def test_a_chain_beyond_the_depth_loses_nothing():
     exact = agreed("onnx", NmsSettings(), boxes, scores)[2]
     static = run_form("static", NmsSettings(), boxes, scores)[2]
     assert set(exact[0]) < set(static[0])
+
+
+OTHER_RULES = [
+    *(("static", {"rule": rule, "inclusive": rule == "matrix"}) for rule in ("diou", "matrix", "none")),
+    *((form, {"inclusive": True}) for form in FORMS),
+]
+
+
+@pytest.mark.parametrize(("form", "options"), OTHER_RULES, ids=str)
+@pytest.mark.parametrize("seed", range(4))
+def test_other_rules(form, options, seed):
+    boxes, scores = crowd(np.random.default_rng(seed), 2, 150, 3, field=100)
+    boxes[:, 1] = boxes[:, 2] = boxes[:, 0]  # Matrix NMS divides by one less the overlap
+    plain = NmsSettings(conf=[0, 0.25][seed % 2], multi_label=seed > 1, agnostic=seed == 3)
+    result = agreed(form, replace(plain, **options), boxes, scores)
+    assert not np.array_equal(result[2], efficient_nms(boxes, scores, plain, 3840)[2])

@@ -21,6 +21,7 @@ _LAUNCHER = """
 struct Index { unsigned x, y, z; };
 static Index blockIdx, blockDim, threadIdx;
 #define __global__
+#define __device__
 %s
 extern "C" void launch(const unsigned* n, const Frame* frames, OUTPUT* images) {
     blockDim = {n[3], n[4], n[5]};

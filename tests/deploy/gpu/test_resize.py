@@ -68,6 +68,23 @@ def test_a_batch_of_mixed_sizes_is_within_one_grey_level(rule, input, resized):
     assert (errors > level / 1000).mean() < 0.05
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        Preprocess(placement="stretch"),
+        Preprocess(placement="stretch", interpolation="cubic"),
+        Preprocess("integer", interpolation="corners"),
+        Preprocess("integer", "top_left", interpolation="antialiased"),
+        Preprocess(restore="nominal", pad=(0, 10, 20), interpolation="warp"),
+    ],
+    ids=lambda rule: rule.interpolation,
+)
+def test_other_interpolations_are_within_one_grey_level(rule, resized):
+    frames = [noise(*size, 3) for size in SIZES]
+    expected = np.stack([letterbox(frame, CANVAS, rule)[0] for frame in frames])
+    assert np.abs(resized(rule)[1](frames, "rgb").astype(int) - expected).max() <= 1
+
+
 LAYOUTS = {
     "bgr": lambda: (noise(210, 300, 3), "bgr"),
     "bgra": lambda: (noise(210, 300, 4), "bgr"),
@@ -92,10 +109,11 @@ def test_full_hd_uploads_a_third_of_its_rows():
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 7), (9, 0), (12, 0)])
-@pytest.mark.parametrize("input", ["uint8", "float"])
-def test_nvrtc_compiles_it(capability, input):
+@pytest.mark.parametrize(("input", "interpolation"), [("uint8", "linear"), ("float", "linear"), ("uint8", "cubic")])
+def test_nvrtc_compiles_it(capability, input, interpolation):
     if not importlib.util.find_spec("cuda.core"):
         pytest.skip("needs cuda-core")
-    cubin = resize.compile_kernel(resize.kernel_source((640, 640), RULES["normalised"], input), capability)
+    rule = replace(RULES["normalised"], interpolation=interpolation)
+    cubin = resize.compile_kernel(resize.kernel_source((640, 640), rule, input), capability)
     assert cubin.startswith(b"\x7fELF")
     assert resize.KERNEL_NAME.encode() in cubin
