@@ -6,12 +6,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from detbake.core.detections import Detections
     from detbake.core.errors import CheckError, DetbakeError, InputError
+    from detbake.core.spec import Preprocess
     from detbake.deploy.build import build_engine
     from detbake.deploy.detector import Detector
     from detbake.export.pipeline import export_onnx
+    from detbake.models.codings import AnchorBoxes, CenterSize, Distances
+    from detbake.models.custom import CustomModel
+    from detbake.models.scores import ScoreRule
 
 __version__ = "0.1.0"
-__all__ = ["CheckError", "DetbakeError", "Detections", "Detector", "InputError", "build_engine", "export_onnx"]
+__all__ = [
+    "AnchorBoxes",
+    "CenterSize",
+    "CheckError",
+    "CustomModel",
+    "DetbakeError",
+    "Detections",
+    "Detector",
+    "Distances",
+    "InputError",
+    "Preprocess",
+    "ScoreRule",
+    "build_engine",
+    "export_onnx",
+]
 
 # Imported on first use, so that `--help` is instant and inference never loads torch.
 _HOMES = {
@@ -19,6 +37,12 @@ _HOMES = {
     "DetbakeError": "core.errors",
     "InputError": "core.errors",
     "Detections": "core.detections",
+    "Preprocess": "core.spec",
+    "AnchorBoxes": "models.codings",
+    "CenterSize": "models.codings",
+    "Distances": "models.codings",
+    "CustomModel": "models.custom",
+    "ScoreRule": "models.scores",
     "Detector": "deploy.detector",
     "build_engine": "deploy.build",
     "export_onnx": "export.pipeline",

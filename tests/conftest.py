@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 from detbake import export_onnx
@@ -15,6 +16,16 @@ from tests.support import seeded
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail any test that skips, unless it needs a GPU.")
+
+
+def pytest_configure(config):
+    """Under xdist each worker keeps to its own cores: torch's spinning threads are ten times slower on shared ones."""
+    if hasattr(config, "workerinput") and hasattr(os, "sched_setaffinity"):
+        cores, count = sorted(os.sched_getaffinity(0)), config.workerinput["workercount"]
+        own = cores[int(config.workerinput["workerid"][2:]) % len(cores) :: count]
+        os.sched_setaffinity(0, own)
+        os.environ["OMP_NUM_THREADS"] = str(len(own))
+        torch.set_num_threads(len(own))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from detbake.cli.options import CfgOption, FamilyOption, TrustOption
 from detbake.cli.summary import describe_artifact
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
@@ -12,10 +13,16 @@ from detbake.core.spec import DEFAULT_MIN_AGREEMENT, InputType, NmsChoice, Preci
 
 
 def export(
-    checkpoint: Annotated[Path, Argument(help="A YOLOv5, v7, v8, 11, YOLOX, RetinaNet or FCOS checkpoint.")],
+    checkpoint: Annotated[
+        str, Argument(help="A .pt, .pth, .weights, .pdparams or .onnx file, torchvision:NAME or hf://OWNER/REPO/FILE.")
+    ],
     output: Annotated[Path, Option("-o", "--output", help="MODEL.onnx, or MODEL.engine to write both.")],
-    family: Annotated[str | None, Option(help="Only where the file cannot tell, as for yolox-legacy.")] = None,
-    names: Annotated[Path | None, Option(help="Class names: one a line, or a YAML or JSON file.")] = None,
+    family: FamilyOption = None,
+    cfg: CfgOption = None,
+    trust_checkpoint: TrustOption = False,
+    names: Annotated[
+        str | None, Option(metavar="FILE", help="Class names: one a line, or a YAML or JSON file.")
+    ] = None,
     size: Annotated[str | None, Option(help="640, or HEIGHTxWIDTH.  [default: the checkpoint's]")] = None,
     dynamic_size: Annotated[bool, Option("--dynamic-size", help="Accept any multiple of the stride.")] = False,
     batch: Annotated[str, Option(metavar="N|dynamic", help="Pictures in one run.")] = "1",
@@ -44,6 +51,7 @@ def export(
     detbake export best.pt -o best.onnx
     detbake export best.pt -o best.engine --precision fp16
     detbake export best.pt -o best.onnx --precision int8 --calib photos/
+    detbake export yolov4.weights -o yolov4.onnx --names coco.names
     """
     from detbake.deploy.build import build_engine
     from detbake.deploy.engine_files import is_engine
@@ -54,6 +62,8 @@ def export(
         checkpoint,
         onnx,
         family=family,
+        cfg=cfg,
+        trust_checkpoint=trust_checkpoint,
         names=names,
         size=size,
         dynamic_size=dynamic_size,

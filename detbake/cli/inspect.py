@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from detbake.cli.options import MetadataOption
+from detbake.cli.options import CfgOption, FamilyOption, MetadataOption, TrustOption
 from detbake.cli.summary import describe_artifact, describe_classes, describe_preprocess, describe_thresholds
 from detbake.cli.terminal import print_fields
 from detbake.core.metadata import Metadata
@@ -15,14 +15,19 @@ from detbake.core.spec import format_size
 def inspect(
     file: Annotated[Path, Argument(help="A checkpoint, an ONNX file or an engine.")],
     metadata: MetadataOption = None,
+    family: FamilyOption = None,
+    cfg: CfgOption = None,
+    trust_checkpoint: TrustOption = False,
 ) -> None:
     """Summarise a checkpoint, an ONNX file or an engine."""
     from detbake.deploy.engine_files import is_engine, read_engine
 
     if is_engine(file):
         fields = describe_artifact(read_engine(file, metadata)[1])
+    elif file.suffix.lower() == ".onnx":
+        fields = _onnx_fields(file)
     else:
-        fields = _onnx_fields(file) if file.suffix.lower() == ".onnx" else _checkpoint_fields(file)
+        fields = _checkpoint_fields(file, family, cfg, trust_checkpoint)
     print_fields({"file": f"{file}, {file.stat().st_size / 2**20:.1f} MiB", **fields})
 
 
@@ -45,23 +50,23 @@ def _onnx_fields(path: Path) -> dict[str, str]:
     }
 
 
-def _checkpoint_fields(path: Path) -> dict[str, str]:
+def _checkpoint_fields(path: Path, family: str | None, cfg: str | None, trust: bool) -> dict[str, str]:
     from detbake.models.loading import load_checkpoint
 
-    loaded = load_checkpoint(path)
+    loaded = load_checkpoint(path, family, cfg=cfg, trust=trust)
     model = loaded.model
     fields = {
         "family": loaded.family,
         "weights": loaded.weights,
         "parameters": f"{sum(parameter.numel() for parameter in model.network.parameters()):,}",
         "classes": describe_classes(loaded.class_names),
-        "size": f"{format_size(model.size)}, or any multiple of {model.stride}",
-        "strides": ", ".join(map(str, model.decoder.strides)),
+        "size": format_size(model.size) + (" only" if model.fixed_size else f", or any multiple of {model.stride}"),
+        "strides": ", ".join(map(str, model.grid.strides)),
         "anchors": "none",
         "preprocess": describe_preprocess(model.preprocess),
         "nms": describe_thresholds(model.nms),
     }
-    if model.decoder.is_anchor_based:
-        levels = (" ".join(f"{width:g}x{height:g}" for width, height in level) for level in model.decoder.anchors)
+    if model.grid.is_anchor_based:
+        levels = (" ".join(f"{width:g}x{height:g}" for width, height in level) for level in model.grid.anchors)
         fields["anchors"] = f"{'; '.join(levels)} (width x height)"
     return fields | ({"assumes": "; ".join(model.assumptions)} if model.assumptions else {})

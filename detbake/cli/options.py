@@ -13,3 +13,10 @@ BatchOption = Annotated[
 ]
 DeviceOption = Annotated[Device, Option(help="For an ONNX file; auto takes CUDA where it works.")]
 MetadataOption = Annotated[Path | None, Option(help="For an engine from trtexec: its JSON or its ONNX file.")]
+FamilyOption = Annotated[str | None, Option(help="Only where the file cannot tell, as for yolox-legacy.")]
+CfgOption = Annotated[
+    str | None, Option(metavar="FILE", help="Darknet's cfg, unless it lies beside the weights, or Paddle's config.")
+]
+TrustOption = Annotated[
+    bool, Option("--trust-checkpoint", help="Run the checkpoint's own code, with its training library installed.")
+]

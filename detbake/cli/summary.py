@@ -18,13 +18,18 @@ def describe_classes(names: Sequence[str]) -> str:
 def describe_preprocess(rule: Preprocess) -> str:
     scaling = "0 to 255" if rule.divisor == 1 else f"divided by {rule.divisor:g}"
     shift = f", mean {rule.mean}, std {rule.std}" if any(rule.mean) else ""
-    return f"fit and pad with {rule.pad}, {rule.placement.replace('_', ' ')}; {rule.color.upper()}, {scaling}{shift}"
+    fit = (
+        "stretch" if rule.placement == "stretch" else f"fit and pad with {rule.pad}, {rule.placement.replace('_', ' ')}"
+    )
+    how = "" if rule.interpolation == "linear" else f" ({rule.interpolation})"
+    return f"{fit}{how}; {rule.color.upper()}, {scaling}{shift}"
 
 
 def describe_thresholds(nms: NmsSettings) -> str:
     labels = "multi-label" if nms.multi_label else "best class"
     scope = "across classes" if nms.agnostic else "per class"
-    return f"conf {nms.conf:g}, IoU {nms.iou:g} {scope}, {labels}, at most {nms.max_det}"
+    rules = {"iou": f"IoU {nms.iou:g} {scope}", "diou": f"DIoU {nms.iou:g} {scope}", "matrix": f"Matrix NMS {scope}"}
+    return f"conf {nms.conf:g}, {rules.get(nms.rule, 'no suppression')}, {labels}, at most {nms.max_det}"
 
 
 def describe_artifact(metadata: Metadata) -> dict[str, str]:

@@ -25,6 +25,17 @@ def read_input(path: Path) -> bytes:
         return file.read()
 
 
+def read_text(path: Path) -> str:
+    """UTF-8, with or without a byte-order mark."""
+    try:
+        text = read_input(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
+    return text
+
+
 def file_sha256(path: Path) -> str:
     digest = hashlib.sha256()
     with open_input(path) as file:

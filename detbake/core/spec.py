@@ -20,6 +20,8 @@ Size = tuple[int, int]
 SizeLike = int | str | Size
 
 INPUT_NAME = "images"
+PIXELS = "pixels"
+"""The float32 [B, 3, H, W] input of a network by itself."""
 OUTPUT_NAMES = ("num_dets", "det_boxes", "det_scores", "det_classes")
 CANDIDATE_NAMES = ("boxes", "scores")
 """What goes into NMS: float32 [B, K, 4] corners in network-input pixels, and float32 [B, K, classes]."""

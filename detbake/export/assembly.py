@@ -5,8 +5,8 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from detbake.core.metadata import Metadata
-from detbake.core.spec import INPUT_NAME, Preprocess
-from detbake.export.tracing import BATCH, HEIGHT, PIXELS, WIDTH
+from detbake.core.spec import INPUT_NAME, PIXELS, Preprocess
+from detbake.export.tracing import BATCH, HEIGHT, WIDTH
 from detbake.plugins.artifact import to_onnx
 from detbake.plugins.attach import attach_nms
 from detbake.plugins.builder import Builder

@@ -99,9 +99,7 @@ def _check_decode(heads: list[np.ndarray], boxes: np.ndarray, scores: np.ndarray
     all_boxes, all_scores = (v[0].numpy() for v in model.decoder.decode_all(list(map(torch.from_numpy, heads)), size))
     best, all_best = scores.max(axis=1), all_scores.max(axis=1)
     live = np.flatnonzero(~(best < 0))
-    quota = model.decoder.pairs_per_level
-    # Where each level has a quota of pairs, only the cells that surely fit into one are sure to be the best overall.
-    count = min(len(all_best), len(best), max(1, quota // model.classes) if quota else len(best))
+    count = min(len(all_best), len(best), model.decoder.sure_cells(model.classes) or len(best))
     if not np.allclose(np.sort(best)[-count:], np.sort(all_best)[-count:], rtol=0, atol=_SCORE_TOLERANCE):
         raise CheckError("decode check failed: the selected cells do not have PyTorch's best scores")
     for row in live[np.linspace(0, len(live) - 1, 64).astype(int)]:

@@ -39,6 +39,8 @@ def has_fixed_weights(node: gs.Node) -> bool:
 @dataclass(frozen=True)
 class HalfPlan:
     keep_float32: frozenset[str]
+    """The `fragile` nodes, and those of a kind that FP16 is too coarse for."""
+    fragile: frozenset[str]
     """The nodes that read or write a tensor outside FP16's range."""
     input_means: Mapping[str, np.ndarray]
     """For each convolution, float32 [input channels]."""
@@ -81,7 +83,19 @@ def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
         for node in value_nodes(graph)
         if any(is_fragile(tensor, index == 1) for index, tensor in enumerate([*node.inputs, *node.outputs]))
     )
-    return HalfPlan(fragile, {name: total / count for name, total in sums.items()})
+    return HalfPlan(fragile | _sensitive_nodes(graph), fragile, {name: total / count for name, total in sums.items()})
+
+
+def _sensitive_nodes(graph: gs.Graph) -> frozenset[str]:
+    """Norms that sum squares, and deformable convolutions' sampling with the arithmetic on its coordinates."""
+    names = {node.name for node in graph.nodes if node.op in ("ReduceL2", "GridSample")}
+    waiting = [node.inputs[1] for node in graph.nodes if node.op == "GridSample"]
+    while waiting:
+        for maker in waiting.pop().inputs:
+            if maker.op not in ("Conv", "Shape") and maker.name not in names:
+                names.add(maker.name)
+                waiting += maker.inputs
+    return frozenset(names)
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ import torch
 
 from detbake import __version__
 from detbake.core.errors import InputError
-from detbake.core.files import PathLike, file_sha256, require_writable, write_together
+from detbake.core.files import PathLike, require_writable, write_together
 from detbake.core.metadata import Metadata, Origin
 from detbake.core.spec import (
     DEFAULT_MIN_AGREEMENT,
@@ -20,8 +20,11 @@ from detbake.core.spec import (
     InputType,
     Int8Budget,
     NmsChoice,
+    NmsSettings,
     Precision,
+    Size,
     SizeLike,
+    format_size,
     parse_size,
     require_choice,
     require_count,
@@ -31,17 +34,23 @@ from detbake.export.check import check_export
 from detbake.export.photos import Photos
 from detbake.export.precision import lower_precision
 from detbake.export.tracing import trace_decode, trace_network
+from detbake.models.custom import CustomModel
+from detbake.models.hubs import locate
 from detbake.models.loading import load_checkpoint
+from detbake.models.model import Model
 from detbake.models.names import read_names
+from detbake.plugins.attach import settle_rule
 
 log = logging.getLogger(__name__)
 
 
 def export_onnx(
-    checkpoint: PathLike,
+    checkpoint: PathLike | CustomModel,
     output: PathLike,
     *,
     family: str | None = None,
+    cfg: PathLike | None = None,
+    trust_checkpoint: bool = False,
     names: PathLike | Sequence[str] | None = None,
     size: SizeLike | None = None,
     dynamic_size: bool = False,
@@ -64,46 +73,46 @@ def export_onnx(
     The options are those of `detbake export`; `size`, `iou` and `multi_label` follow the family's own predictor unless
     given. `output` is replaced only after the graph has been checked against the PyTorch model.
     """
-    checkpoint, output = Path(checkpoint), Path(output)
+    output = Path(output)
     require_choice("nms", nms, NmsChoice)
     budget = Int8Budget(DEFAULT_MIN_AGREEMENT if min_agreement is None else min_agreement, min_int8)
     _check_precision(precision, calib, has_budget=(min_agreement, min_int8) != (None, None))
     if batch != "dynamic":
         require_count('batch, unless it is "dynamic",', batch, MAX_BATCH)
+    require_writable(output, *(Path(file) for file in (checkpoint, names, cfg) if isinstance(file, str | os.PathLike)))
     if isinstance(names, str | os.PathLike):
-        require_writable(output, Path(names))
-        names = read_names(Path(names))
-    require_writable(output, checkpoint)
+        names = read_names(locate(names).path)
     if output.suffix.lower() != ".onnx":
         raise InputError(f"the output's name must end in .onnx; got {output}")
 
-    loaded = load_checkpoint(checkpoint, family, names)
+    loaded = load_checkpoint(checkpoint, family, names, cfg, trust_checkpoint)
     model = loaded.model
+    log.info("Loaded %s with %d classes from %s (%s)", loaded.family, model.classes, loaded.file, loaded.weights)
+    for assumption in model.assumptions:
+        log.info("Assuming %s", assumption)
+    settings = replace(
+        _with_iou(model.nms, iou, agnostic),
+        conf=float(conf),
+        max_det=max_det,
+        multi_label=model.nms.multi_label if multi_label is None else multi_label,
+        agnostic=agnostic,
+        max_candidates=max_candidates,
+    )
+    form = ("plugin" if settings.rule == "iou" else "static") if nms == "auto" else nms
     metadata = Metadata(
         family=loaded.family,
         class_names=loaded.class_names,
-        size=model.size if size is None else parse_size(size, model.stride),
+        size=_input_size(model, size, dynamic_size),
         stride=model.stride,
         dynamic_size=dynamic_size,
         batch=None if batch == "dynamic" else batch,
         input=input,
         precision=precision,
         preprocess=model.preprocess,
-        nms_form="plugin" if nms == "auto" else nms,
-        nms=replace(
-            model.nms,
-            conf=float(conf),
-            iou=model.nms.iou if iou is None else float(iou),
-            max_det=max_det,
-            multi_label=model.nms.multi_label if multi_label is None else multi_label,
-            agnostic=agnostic,
-            max_candidates=max_candidates,
-        ),
-        origin=Origin(checkpoint.name, file_sha256(checkpoint), loaded.weights, __version__, str(torch.__version__)),
+        nms_form=form,
+        nms=settle_rule(form, settings),
+        origin=Origin(loaded.file, loaded.sha256, loaded.weights, __version__, str(torch.__version__)),
     )
-    log.info("Loaded %s with %d classes from %s (%s)", loaded.family, model.classes, checkpoint, loaded.weights)
-    for assumption in model.assumptions:
-        log.info("Assuming %s", assumption)
 
     photos = None if calib is None else Photos.find(Path(calib), metadata)
     network, quantization = lower_precision(trace_network(model, metadata), model, metadata, photos, budget)
@@ -115,6 +124,23 @@ def export_onnx(
     log.info("Checked the network, decode and NMS against PyTorch")
     write_together({output: exported.SerializeToString()})
     return metadata
+
+
+def _input_size(model: Model, requested: SizeLike | None, dynamic: bool) -> Size:
+    size = model.size if requested is None else parse_size(requested, model.stride)
+    if model.fixed_size and (dynamic or size != model.size):
+        raise InputError(f"this model takes only {format_size(model.size)}, because {model.fixed_size}")
+    return size
+
+
+def _with_iou(own: NmsSettings, iou: float | None, agnostic: bool) -> NmsSettings:
+    """To ask for a threshold is to ask for suppression that has one."""
+    if iou is not None and own.rule in ("matrix", "none"):
+        log.info("With --iou, greedy suppression takes the place of this model's own rule (%s)", own.rule)
+        return replace(own, rule="iou", iou=float(iou))
+    if agnostic and own.rule == "none":  # at an IoU of 1, which leaves each box its best class
+        return replace(own, rule="iou")
+    return own if iou is None else replace(own, iou=float(iou))
 
 
 def _check_precision(precision: Precision, calib: PathLike | None, has_budget: bool) -> None:

@@ -8,11 +8,10 @@ import onnx_graphsurgeon as gs
 
 from detbake.core.errors import CheckError
 from detbake.core.metadata import Metadata, Quantization
-from detbake.core.spec import Int8Budget
+from detbake.core.spec import PIXELS, Int8Budget
 from detbake.export.check import check_heads, probe_pictures
 from detbake.export.half import HalfPlan, plan_half, run_rounded, to_half, value_nodes
 from detbake.export.photos import Photos
-from detbake.export.tracing import PIXELS
 from detbake.images.prepare import normalise
 from detbake.models.model import Model
 from detbake.plugins.artifact import to_onnx
@@ -50,7 +49,7 @@ def _plan_half(network: gs.Graph, metadata: Metadata, photos: Photos | None) -> 
     generated = (normalise(picture, metadata.preprocess) for picture in (*scenes, noise, blocks))
     real = photos.at_most(_PHOTOS_FOR_RANGES).inputs("Looking for overflow") if photos else ()
     plan = plan_half(network, itertools.chain(generated, real))
-    fragile = plan.keep_float32
+    fragile = plan.fragile
     convs = [node.name for node in value_nodes(network) if node.op == "Conv"]
     if fragile.issuperset(convs):
         raise CheckError("every convolution of this network leaves FP16's range; export in fp32")

@@ -115,29 +115,77 @@ def _batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: 
     return functional.batch_norm(x, mean, variance, scale, bias, eps=at.get("epsilon", 1e-5))
 
 
+def _average_pool(x: Tensor, kernel_shape: list[int], pads: Sequence[int] = (0,) * 4, **at: Any) -> Tensor:
+    flags = bool(at.get("ceil_mode")), bool(at.get("count_include_pad"))
+    return functional.avg_pool2d(x, kernel_shape, at.get("strides", 1), list(pads[:2]), *flags)
+
+
+def _upconv(x: Tensor, weight: Tensor, bias: Tensor | None = None, pads: Sequence[int] = (0,) * 4, **at: Any) -> Tensor:
+    geometry = at.get("strides", 1), pads[:2], at.get("output_padding", 0), at.get("group", 1), at.get("dilations", 1)
+    return functional.conv_transpose2d(x, weight, bias, *geometry)
+
+
+def _gemm(a: Tensor, b: Tensor, c: Tensor | int = 0, alpha: float = 1, beta: float = 1, **at: Any) -> Tensor:
+    return alpha * ((a.T if at.get("transA") else a) @ (b.T if at.get("transB") else b)) + beta * c
+
+
+def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(x: Tensor, axes: Tensor | None = None, keepdims: int = 1, **at: Any) -> Tensor:
+        return reduce(x, dim=list(range(x.ndim)) if axes is None else axes.tolist(), keepdim=bool(keepdims))
+
+    return run
+
+
+def _filled(shape: Tensor, value: gs.Constant | None = None) -> Tensor:
+    return torch.tensor(np.full(shape.tolist(), value.values[0] if value else np.float32(0)), device=shape.device)
+
+
 _OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(torch, name.lower()) for name in ("Abs", "Erf", "Exp", "Floor", "Neg", "Reciprocal", "Sqrt")},
     "Add": torch.add,
+    "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
     "Cast": _cast,
     "Clip": torch.clamp,
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "ConstantOfShape": _filled,
     "Conv": _conv,
+    "ConvTranspose": _upconv,
     "Div": _divide,
     "Elu": lambda x, alpha=1.0: functional.elu(x, alpha),
+    "Equal": torch.eq,
+    "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
+    "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
     "Gather": lambda x, indices, axis=0: x[(slice(None),) * (axis % x.ndim) + (indices,)],
+    "Gemm": _gemm,
+    "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
+    "GridSample": lambda x, grid, mode="bilinear", padding_mode="zeros", align_corners=0: functional.grid_sample(
+        x, grid, mode, padding_mode, bool(align_corners)
+    ),
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
     "HardSwish": functional.hardswish,
     "Identity": lambda x: x,
     "InstanceNormalization": lambda x, w, b, epsilon=1e-5: functional.group_norm(x, x.shape[1], w, b, epsilon),
+    "LayerNormalization": lambda x, w, b=None, axis=-1, epsilon=1e-5, **at: functional.layer_norm(
+        x, x.shape[axis:], w, b, epsilon
+    ),
     "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
     "MatMul": torch.matmul,
+    "Max": torch.maximum,
     "MaxPool": _max_pool,
+    "Min": torch.minimum,
     "Mish": functional.mish,
     "Mul": torch.mul,
     "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
     "Pad": lambda x, pads, value=None, mode="constant": _pad_sides(
         x, pads.tolist(), 0 if value is None else value.item()
     ),
+    "Pow": torch.pow,
+    "Range": lambda start, stop, step: torch.arange(start.item(), stop.item(), step.item()).to(start),
+    "ReduceL2": _reduction(torch.linalg.vector_norm),
+    "ReduceMax": _reduction(torch.amax),
+    "ReduceMean": _reduction(torch.mean),
+    "ReduceSum": _reduction(torch.sum),
     "Relu": torch.relu,
     "Reshape": _reshape,
     "Resize": _resize,
@@ -154,4 +202,5 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Tanh": torch.tanh,
     "Transpose": lambda x, perm: x.permute(perm),
     "Unsqueeze": _unsqueeze,
+    "Where": torch.where,
 }

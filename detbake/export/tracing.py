@@ -14,25 +14,28 @@ import torch
 from torch import Tensor, nn
 
 from detbake.core.metadata import Metadata
-from detbake.core.spec import CANDIDATE_NAMES
+from detbake.core.spec import CANDIDATE_NAMES, PIXELS
 from detbake.models.decode import Decoder
 from detbake.models.model import Model
-from detbake.plugins.artifact import IR_VERSION
+from detbake.plugins.artifact import IR_VERSION, OPSET, to_onnx
 
-PIXELS = "pixels"
-"""The network's float32 [B, 3, H, W] input."""
 BATCH, HEIGHT, WIDTH = "batch", "height", "width"
 
 
 def opset_for(metadata: Metadata) -> int:
     """Q/DQ on FP16 needs 19. Others stay on 18, as onnxruntime's CUDA provider has lacked kernels for 19."""
-    return 19 if metadata.precision == "int8" else 18
+    return 19 if metadata.precision == "int8" else OPSET
 
 
 def trace_network(model: Model, metadata: Metadata) -> gs.Graph:
     """`pixels` to raw heads. It takes a single picture whatever the batch, so that it can be measured cheaply."""
     axes = ({} if metadata.batch == 1 else {0: BATCH}) | ({2: HEIGHT, 3: WIDTH} if metadata.dynamic_size else {})
     example = torch.zeros(1, 3, *metadata.size)
+    if model.graph is not None:
+        graph = model.graph.copy()
+        graph.opset, graph.import_domains = opset_for(metadata), None  # 19 changes nothing that a network uses
+        graph.inputs[0].shape = [axes.get(axis, extent) for axis, extent in enumerate(example.shape)]
+        return gs.import_onnx(onnxslim.slim(to_onnx(graph)))
     return _trace(model.network, {PIXELS: example}, model.decoder.head_names, {PIXELS: axes}, opset_for(metadata))
 
 
@@ -40,11 +43,11 @@ def trace_decode(model: Model, metadata: Metadata) -> gs.Graph:
     """Raw heads, and for a dynamic size `pixels`, to the candidates `boxes` and `scores`."""
     pixels = torch.zeros(1, 3, *metadata.size)
     examples = {PIXELS: pixels, **dict(zip(model.decoder.head_names, model.network(pixels), strict=True))}
-    examples = {name: value.expand(metadata.batch or 1, -1, -1, -1) for name, value in examples.items()}
+    examples = {name: value.expand(metadata.batch or 1, *value.shape[1:]) for name, value in examples.items()}
     axes = {
         name: ({} if metadata.batch else {0: BATCH})
-        | ({2: f"{name}_{HEIGHT}", 3: f"{name}_{WIDTH}"} if metadata.dynamic_size else {})
-        for name in examples
+        | ({axis: f"{name}_{axis}" for axis in _size_axes(value)} if metadata.dynamic_size else {})
+        for name, value in examples.items()
     }
     module = _Decode(model.decoder, metadata)
     graph = _trace(module, examples, CANDIDATE_NAMES, axes, opset_for(metadata))
@@ -52,6 +55,11 @@ def trace_decode(model: Model, metadata: Metadata) -> gs.Graph:
         grows = metadata.dynamic_size and metadata.nms_form == "none"
         output.shape = [metadata.batch or BATCH, "cells" if grows else example.shape[1], example.shape[2]]
     return graph
+
+
+def _size_axes(head: Tensor) -> range:
+    """Those that may follow the input's size. Only a map's channels are known not to."""
+    return range(2 if head.ndim == 4 else 1, head.ndim)
 
 
 class _Decode(nn.Module):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -24,12 +25,20 @@ class Checkpoint:
     entry: str
     """Where the weights were found, such as "ema"."""
     tensors: dict[str, Tensor]
-    module: SavedModule | None
+    module: SavedModule | None = None
     """The module tree, if the whole model was pickled."""
-    names: Any
+    names: Any = None
     """Class names as recorded: a list, a map from ids, or None."""
-    size: Any
+    size: Any = None
     """The training size as recorded: a number, a pair, or None."""
+    cfg: Path | None = None
+    """The training config, if the user gave it."""
+    published: str | None = None
+    """torchvision's name for the model, if these are its own weights."""
+
+    def has(self, place: str) -> bool:
+        """Whether a tensor has this name, or lies below it."""
+        return any(f"{name}.".startswith(f"{place}.") for name in self.tensors)
 
 
 def read_checkpoint(contents: Any) -> Checkpoint:

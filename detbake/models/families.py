@@ -1,11 +1,11 @@
-"""The table of families: how each is recognised and loaded."""
+"""The table of families that come as PyTorch or Paddle checkpoints: how each is recognised and loaded."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from detbake.core.errors import InputError
-from detbake.models import yolov5, yolov8, yolox
+from detbake.models import centernet, fcos_original, ppyolo, ppyoloe, retinanet, ssd, yolov5, yolov8, yolox
 from detbake.models.checkpoint import Checkpoint
 from detbake.models.model import Model
 
@@ -18,41 +18,42 @@ class Family:
     """Tells this family from a later entry that reads the same files."""
 
 
-def _is_torchvision(checkpoint: Checkpoint) -> bool:
-    return any(name.startswith("head.classification_head.cls_logits.") for name in checkpoint.tensors)
-
-
-def _has_centerness(checkpoint: Checkpoint) -> bool:
-    return any(".bbox_ctrness." in name for name in checkpoint.tensors)
-
-
-def _load_torchvision(checkpoint: Checkpoint, fcos: bool) -> Model:
-    from detbake.models import retinanet  # importing torchvision takes a second that other families need not spend
-
-    return retinanet.load(checkpoint, fcos)
-
-
 FAMILIES = {
     "yolov7": Family(yolov5.is_v5_or_v7, partial(yolov5.load, v7=True), yolov5.has_v7_layers),
     "yolov5": Family(yolov5.is_v5_or_v7, partial(yolov5.load, v7=False)),
-    "yolo11": Family(yolov8.is_ultralytics, yolov8.load, yolov8.has_v11_layers),
-    "yolov8": Family(yolov8.is_ultralytics, yolov8.load),
+    "yolo26": Family(yolov8.has_nms_free_head, partial(yolov8.load, nms_free=True)),
+    "yolo11": Family(yolov8.is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"C3k2"})),
+    "yolov8": Family(yolov8.is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"C2f", "C2", "C3Ghost"})),
+    "yolov5u": Family(yolov8.is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"C3"})),
+    "yolov3u": Family(yolov8.is_ultralytics, yolov8.load),
     "yolox": Family(yolox.is_yolox, partial(yolox.load, legacy=False)),
     "yolox-legacy": Family(yolox.is_yolox, partial(yolox.load, legacy=True)),
-    "fcos": Family(_is_torchvision, partial(_load_torchvision, fcos=True), _has_centerness),
-    "retinanet": Family(_is_torchvision, partial(_load_torchvision, fcos=False)),
+    "fcos": Family(retinanet.is_retinanet_or_fcos, partial(retinanet.load, fcos=True), retinanet.has_centerness),
+    "retinanet": Family(retinanet.is_retinanet_or_fcos, partial(retinanet.load, fcos=False)),
+    "ssd": Family(ssd.is_ssd, partial(ssd.load, lite=False)),
+    "ssdlite": Family(ssd.is_ssdlite, partial(ssd.load, lite=True)),
+    "fcos-improved": Family(
+        fcos_original.is_original_fcos, partial(fcos_original.load, improved=True), fcos_original.is_improved
+    ),
+    "fcos-original": Family(fcos_original.is_original_fcos, partial(fcos_original.load, improved=False)),
+    "centernet": Family(centernet.is_centernet, partial(centernet.load, pascal=False)),
+    "centernet-pascal": Family(centernet.is_centernet, partial(centernet.load, pascal=True)),
+    "ppyoloe-plus": Family(ppyoloe.is_ppyoloe, partial(ppyoloe.load, plus=True), ppyoloe.is_plus),
+    "ppyoloe": Family(ppyoloe.is_ppyoloe, partial(ppyoloe.load, plus=False)),
+    "ppyolo": Family(ppyolo.is_ppyolo, partial(ppyolo.load, v2=False)),
+    "ppyolov2": Family(ppyolo.is_ppyolov2, partial(ppyolo.load, v2=True)),
 }
 
 
 def choose_family(checkpoint: Checkpoint, requested: str | None) -> str:
-    if requested is not None and requested not in FAMILIES:
-        raise InputError(f"unknown family {requested!r}; choose from {', '.join(sorted(FAMILIES))}")
+    if requested in FAMILIES and FAMILIES[requested].can_read(checkpoint):
+        return requested
     found = next((name for name, f in FAMILIES.items() if f.can_read(checkpoint) and f.is_marked(checkpoint)), None)
     if found is None:
         raise InputError(_why_unrecognised(checkpoint))
-    if requested is not None and not FAMILIES[requested].can_read(checkpoint):
+    if requested is not None:
         raise InputError(f"it holds a {found} model, not {requested}; leave out --family")
-    return requested or found
+    return found
 
 
 def _why_unrecognised(checkpoint: Checkpoint) -> str:
@@ -60,4 +61,7 @@ def _why_unrecognised(checkpoint: Checkpoint) -> str:
     if checkpoint.module is None and first.startswith("model.0."):
         return "it holds a YOLO state dict, which records no architecture; use the .pt file that training wrote"
     held = str(checkpoint.module) if checkpoint.module else f"a state dict that starts with {first}"
-    return f"{held} is none of the detectors that detbake reads ({', '.join(sorted(FAMILIES))})"
+    return (
+        f"{held} is none of the detectors that detbake reads ({', '.join(sorted(FAMILIES))}); "
+        "describe a model of your own with detbake.CustomModel"
+    )

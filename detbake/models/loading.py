@@ -1,7 +1,9 @@
 """From a checkpoint's path to a model that is known to run."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,44 +12,101 @@ import torch
 from torch import nn
 
 from detbake.core.errors import InputError
+from detbake.core.files import PathLike, file_sha256
 from detbake.core.spec import Size
-from detbake.models.checkpoint import read_checkpoint
+from detbake.models import custom, darknet, onnx_families
+from detbake.models.checkpoint import Checkpoint, read_checkpoint
+from detbake.models.custom import CustomModel
+from detbake.models.darknet_cfg import find_cfg
+from detbake.models.decode import GridDecoder
 from detbake.models.families import FAMILIES, choose_family
-from detbake.models.model import Model
+from detbake.models.hubs import Located, locate
+from detbake.models.model import LoadedCheckpoint, Model
 from detbake.models.names import ordered_names
-from detbake.models.unpickle import unpickle
+from detbake.models.pdparams import read_pdparams
+from detbake.models.unpickle import unpickle, unpickle_trusted
+
+_DARKNET, _CUSTOM = "darknet", "custom"
 
 
-@dataclass(frozen=True)
-class LoadedCheckpoint:
-    model: Model
-    family: str
-    weights: str
-    """The entry that the weights came from, such as "ema"."""
-    class_names: tuple[str, ...]
-
-
-def load_checkpoint(path: Path, family: str | None = None, names: Sequence[str] | None = None) -> LoadedCheckpoint:
+def load_checkpoint(
+    source: PathLike | CustomModel,
+    family: str | None = None,
+    names: Sequence[str] | None = None,
+    cfg: PathLike | None = None,
+    trust: bool = False,
+) -> LoadedCheckpoint:
     """`names` replaces the checkpoint's class names. With neither, each class is named by its number."""
-    contents = unpickle(path)
+    if isinstance(source, CustomModel):
+        return _named(_load_custom(source), names)
+    if family not in (None, _DARKNET, *FAMILIES):
+        raise InputError(f"unknown family {family!r}; choose from {', '.join(sorted([_DARKNET, *FAMILIES]))}")
+    located = locate(source)
+    path = located.path
+    with _blaming(path):
+        loaded = _load_file(located, family, None if cfg is None else locate(cfg).path, trust, names is None)
+        _try_out(loaded.model)
+        return _named(
+            replace(loaded, file=path.name, sha256=file_sha256(path)), located.names if names is None else names
+        )
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
     try:
-        checkpoint = read_checkpoint(contents)
-        family = choose_family(checkpoint, family)
-        model = FAMILIES[family].load(checkpoint)
-        model = replace(model, size=_round_up(checkpoint.size or model.size, model.stride))
-        _try_out(model)
-        if names is None and checkpoint.names is not None:
-            names = ordered_names(checkpoint.names, "the checkpoint")
-        if names is not None and len(names) != model.classes:
-            raise InputError(
-                f"the model has {model.classes} classes but {len(names)} names; give one for each class with --names"
-            )
+        yield
     except InputError as error:
+        if str(path) in str(error):
+            raise
         raise InputError(f"{path}: {error}") from error
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
-        # Anything in a pickle may have any type; the checks above name the faults that real files have.
+        # Anything in a pickle may have any type; the loaders' own checks name the faults that real files have.
         raise InputError(f"{path} does not describe a usable model: {error}") from error
-    return LoadedCheckpoint(model, family, checkpoint.entry, tuple(names or map(str, range(model.classes))))
+
+
+def _load_file(located: Located, family: str | None, cfg: Path | None, trust: bool, named: bool) -> LoadedCheckpoint:
+    path, suffix = located.path, located.path.suffix.lower()
+    if suffix == ".weights" or family == _DARKNET:
+        if family not in (None, _DARKNET):
+            raise InputError(f"it holds a {_DARKNET} model, not {family}; leave out --family")
+        cfg = cfg or find_cfg(path)
+        return LoadedCheckpoint(darknet.load(path, cfg), _DARKNET, f"with {cfg.name}", ())
+    if suffix == ".pdparams":
+        checkpoint = Checkpoint("the whole file", read_pdparams(path), cfg=cfg)
+    elif cfg is not None:
+        raise InputError("--cfg is for Darknet's .weights and Paddle's .pdparams; this file needs none")
+    elif suffix == ".onnx":
+        return onnx_families.load(path, family)
+    else:
+        checkpoint = replace(
+            read_checkpoint((unpickle_trusted if trust else unpickle)(path)), published=located.published
+        )
+    family = choose_family(checkpoint, family)
+    model = FAMILIES[family].load(checkpoint)
+    if not model.fixed_size:
+        model = replace(model, size=_round_up(checkpoint.size or model.size, model.stride))
+    has_names = named and checkpoint.names is not None
+    names = ordered_names(checkpoint.names, "the checkpoint") if has_names else ()
+    return LoadedCheckpoint(model, family, checkpoint.entry, names)
+
+
+def _load_custom(source: CustomModel) -> LoadedCheckpoint:
+    model, digest = custom.load(source), hashlib.sha256()
+    for tensor in model.network.requires_grad_(False).state_dict().values():
+        digest.update(tensor.numpy().tobytes())
+    return LoadedCheckpoint(model, _CUSTOM, "a module", (), type(source.network).__name__, digest.hexdigest())
+
+
+def _named(loaded: LoadedCheckpoint, given: Sequence[str] | None) -> LoadedCheckpoint:
+    model = loaded.model
+    names = tuple((loaded.class_names or map(str, range(model.classes))) if given is None else given)
+    if isinstance(model.decoder, GridDecoder) and model.decoder.score_rule.background:
+        names = ("background", *names) if len(names) == model.classes - 1 else names
+    if len(names) != model.classes:
+        raise InputError(
+            f"the model has {model.classes} classes but {len(names)} names; give one for each class with --names"
+        )
+    return replace(loaded, class_names=names)
 
 
 def _round_up(size: Any, stride: int) -> Size:
@@ -59,18 +118,18 @@ def _round_up(size: Any, stride: int) -> Size:
 @torch.no_grad()
 def _try_out(model: Model) -> None:
     """Run a small input, so that layers which do not fit together, or a wrong stride, are named now."""
-    network, decoder = model.network.eval().requires_grad_(False), model.decoder
+    network, decoder = model.network.eval().requires_grad_(False), model.grid
     side = 2 * max(model.stride, *decoder.strides)
     hooks = [
-        layer.register_forward_pre_hook(partial(_require_channels, name))
+        layer.register_forward_pre_hook(partial(_require_channels, getattr(layer, "source", name)))
         for name, layer in network.named_modules()
         if isinstance(layer, nn.Conv2d | nn.BatchNorm2d)
     ]
-    heads = network(torch.zeros(1, 3, side, side))
+    heads = network(torch.zeros(1, 3, *(model.size if model.fixed_size else (side, side))))
     for hook in hooks:
         hook.remove()
     measured = tuple(side // head.shape[2] for head in heads[:: len(decoder.map_kinds)])
-    if measured != decoder.strides:
+    if measured != decoder.strides and not model.fixed_size:
         raise InputError(f"it records strides {list(decoder.strides)}, but its layers give {list(measured)}")
 
 

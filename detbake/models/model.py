@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
+import onnx_graphsurgeon as gs
 from torch import nn
 
 from detbake.core.spec import NmsSettings, Preprocess, Size
-from detbake.models.decode import Decoder
+from detbake.models.decode import Decoder, GridDecoder
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+NMS_FREE = NmsSettings(iou=1.0, multi_label=True, rule="none")
+"""A form that has to suppress does so at an IoU of 1, which only equal boxes reach."""
 
 
 @dataclass(frozen=True)
@@ -26,3 +29,24 @@ class Model:
     """Both sides of the input must be multiples of this."""
     assumptions: tuple[str, ...] = ()
     """What the checkpoint could not tell, for the user to see."""
+    fixed_size: str | None = None
+    """Why `size` is the only one that it takes, if it is."""
+    graph: gs.Graph | None = None
+    """The network in ONNX, where it came that way. `network` then only serves as its reference."""
+
+    @property
+    def grid(self) -> GridDecoder:
+        """The decoder of any model but one with a decode function of the user's."""
+        assert isinstance(self.decoder, GridDecoder)
+        return self.decoder
+
+
+@dataclass(frozen=True)
+class LoadedCheckpoint:
+    model: Model
+    family: str
+    weights: str
+    """The entry that the weights came from, such as "ema"."""
+    class_names: tuple[str, ...]
+    file: str = ""
+    sha256: str = ""

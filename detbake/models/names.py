@@ -7,17 +7,12 @@ from typing import Any
 import yaml
 
 from detbake.core.errors import InputError
-from detbake.core.files import read_input
+from detbake.core.files import read_text
 
 
 def read_names(path: Path) -> tuple[str, ...]:
     """A text file with one name a line, or YAML or JSON holding a list or a map, by itself or under `names`."""
-    try:
-        text = read_input(path).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
+    text = read_text(path)
     if path.suffix.lower() not in (".yaml", ".yml", ".json"):
         lines = (line.strip() for line in text.splitlines())
         return tuple(line for line in lines if line and not line.startswith("#"))

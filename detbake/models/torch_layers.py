@@ -21,10 +21,16 @@ _SETTINGS: dict[str, tuple[str, ...]] = {
 }
 
 
+def unknown_layer(saved: SavedModule) -> InputError:
+    return InputError(
+        f"unknown layer {saved}; if you trust the file and its library is installed, add --trust-checkpoint"
+    )
+
+
 def rebuild_torch_layer(saved: SavedModule) -> nn.Module:
     kind = "BatchNorm2d" if saved.kind == "SyncBatchNorm" else saved.kind
     if kind not in _SETTINGS:
-        raise InputError(f"unknown layer {saved}")
+        raise unknown_layer(saved)
     arguments = [saved.setting(name) for name in _SETTINGS[kind]]
     if kind == "Conv2d":
         # A convolution without a bias records None; one that lost its bias records nothing.

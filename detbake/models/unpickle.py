@@ -59,6 +59,19 @@ def unpickle(path: Path) -> Any:
         raise InputError(f"{path} cannot be read safely as a PyTorch checkpoint: {reason}") from error
 
 
+def unpickle_trusted(path: Path) -> Any:
+    """Imports whatever the file names, and runs whatever it calls."""
+    with open_input(path) as file:
+        try:
+            return torch.load(file, map_location="cpu", weights_only=False)
+        except ImportError as error:
+            raise InputError(
+                f"{path} needs its training library: {error}. Install it, or put its folder on PYTHONPATH"
+            ) from error
+        except Exception as error:  # the file's own code may raise anything
+            raise InputError(f"{path} cannot be read as a PyTorch checkpoint: {error}") from error
+
+
 def _stand_in(qualified_name: str) -> Any:
     module, _, name = qualified_name.rpartition(".")
     package = module.partition(".")[0]

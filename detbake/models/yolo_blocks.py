@@ -4,7 +4,7 @@ A pickled model carries its own wiring, widths and weights, so each block here i
 the parts that it uses.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from detbake.core.errors import InputError
+from detbake.models.layers import Wired, chain, pooling_pyramid, space_to_depth
 from detbake.models.saved import SavedModule
-from detbake.models.torch_layers import rebuild_torch_layer
+from detbake.models.torch_layers import rebuild_torch_layer, unknown_layer
 
 
 @dataclass(frozen=True)
@@ -26,32 +27,27 @@ class Recipe:
     """Settings that older releases did not record."""
 
 
-class Block(nn.Module):
-    def __init__(self, saved: SavedModule, recipe: Recipe) -> None:
-        super().__init__()
-        required, optional = recipe.parts.split(), recipe.optional_parts.split()
-        saved.require_only(*required, *optional)
-        for name in required:
-            self.add_module(name, rebuild(saved.child(name)))
-        for name in optional:
-            self.add_module(name, rebuild(saved.child(name)) if name in saved.children() else None)
-        vars(self).update({name: saved.setting(name) for name in recipe.settings.split()})
-        vars(self).update({name: saved.get(name, default) for name, default in recipe.defaults.items()})
-        self.recipe = recipe
-
-    def forward(self, x: Any) -> Tensor:
-        return self.recipe.forward(self, x)
+def _block(saved: SavedModule, recipe: Recipe) -> Wired:
+    required, optional = recipe.parts.split(), recipe.optional_parts.split()
+    saved.require_only(*required, *optional)
+    parts = {name: rebuild(saved.child(name)) for name in required}
+    extras = {name: rebuild(saved.child(name)) if name in saved.children() else None for name in optional}
+    settings = {name: saved.setting(name) for name in recipe.settings.split()}
+    defaults = {name: saved.get(name, default) for name, default in recipe.defaults.items()}
+    return Wired(recipe.forward, **parts, **extras, **settings, **defaults)
 
 
 def rebuild(saved: SavedModule) -> nn.Module:
+    if isinstance(saved.record, nn.Module):  # from a trusted checkpoint, so it has its own forward pass
+        return saved.record.float()
     if saved.home.startswith("torch."):
         if saved.kind not in ("Sequential", "ModuleList"):
             return rebuild_torch_layer(saved)
         return nn.Sequential(*(rebuild(saved.child(name)) for name in _member_names(saved)))
     if saved.kind not in _RECIPES:
-        raise InputError(f"unknown layer {saved}")
+        raise unknown_layer(saved)
     recipe = _FUSED_REPCONV if "rbr_reparam" in saved.children() else _RECIPES[saved.kind]
-    block: Any = Block(saved, recipe)
+    block: Any = _block(saved, recipe)
     if recipe is _CONV and block.bn is None and block.conv.bias is None:  # fusing moves the norm into a bias
         raise InputError(f"layer {saved.name_of('bn')} is missing")
     return block
@@ -61,23 +57,6 @@ def _member_names(container: SavedModule) -> list[str]:
     """A gap in a container's numbering means a lost layer, which must not pass for a shallower model."""
     names = list(container.children())
     return [str(index) for index in range(len(names))] if all(map(str.isdigit, names)) else names
-
-
-def space_to_depth(x: Tensor) -> Tensor:
-    """Halve both sides by stacking each 2x2 patch: top left, bottom left, top right, bottom right."""
-    return torch.cat([x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)], 1)
-
-
-def pooling_pyramid(x: Tensor, pools: Iterable[nn.Module]) -> Tensor:
-    return torch.cat([x, *(pool(x) for pool in pools)], 1)
-
-
-def _chain(x: Tensor, steps: Iterable[nn.Module]) -> list[Tensor]:
-    """The input and every step's output."""
-    results = [x]
-    for step in steps:
-        results.append(step(results[-1]))
-    return results
 
 
 def _halves(x: Tensor) -> list[Tensor]:
@@ -110,7 +89,7 @@ def _c2(block: Any, x: Tensor) -> Tensor:
 
 def _c2f(block: Any, x: Tensor) -> Tensor:
     passed, worked = _halves(block.cv1(x))
-    return block.cv2(torch.cat([passed, *_chain(worked, block.m)], 1))
+    return block.cv2(torch.cat([passed, *chain(worked, block.m)], 1))
 
 
 def _c2psa(block: Any, x: Tensor) -> Tensor:
@@ -119,7 +98,7 @@ def _c2psa(block: Any, x: Tensor) -> Tensor:
 
 
 def _sppf(block: Any, x: Tensor) -> Tensor:
-    return _residual(block, x, block.cv2(torch.cat(_chain(block.cv1(x), [block.m] * block.n), 1)))
+    return _residual(block, x, block.cv2(torch.cat(chain(block.cv1(x), [block.m] * block.n), 1)))
 
 
 def _sppcspc(block: Any, x: Tensor) -> Tensor:
@@ -160,7 +139,7 @@ _RECIPES: dict[str, Recipe] = {
     "DownC": Recipe(lambda b, x: torch.cat([b.cv2(b.cv1(x)), b.cv3(b.mp(x))], 1), "cv1 cv2 cv3 mp"),
     "Focus": Recipe(lambda b, x: b.conv(space_to_depth(x)), "conv"),
     "GhostBottleneck": Recipe(lambda b, x: b.conv(x) + b.shortcut(x), "conv shortcut"),
-    "GhostConv": Recipe(lambda b, x: torch.cat(_chain(b.cv1(x), [b.cv2]), 1), "cv1 cv2"),
+    "GhostConv": Recipe(lambda b, x: torch.cat(chain(b.cv1(x), [b.cv2]), 1), "cv1 cv2"),
     "PSABlock": Recipe(_psa_block, "attn ffn", settings="add"),
     "ReOrg": Recipe(lambda b, x: space_to_depth(x)),
     "RepConv": Recipe(_repconv, "rbr_dense rbr_1x1 act", optional_parts="rbr_identity"),

@@ -6,10 +6,12 @@ from torch import nn
 from detbake.core.errors import InputError
 from detbake.core.spec import NmsSettings, Preprocess
 from detbake.models.checkpoint import Checkpoint
-from detbake.models.decode import Decoder, SquaredSigmoid
+from detbake.models.codings import AnchorBoxes
+from detbake.models.decode import Anchors, GridDecoder, as_anchors
 from detbake.models.model import Model
 from detbake.models.saved import SavedModule
-from detbake.models.weights import take_channels
+from detbake.models.scores import CLASS, OBJECTNESS
+from detbake.models.weights import split_yolo_head
 from detbake.models.yolo_network import (
     YoloNetwork,
     detection_head,
@@ -34,15 +36,21 @@ def load(checkpoint: Checkpoint, v7: bool) -> Model:
     saved, head = detection_head(checkpoint, ("Detect", "IDetect", "IAuxDetect"))
     head.require_only("m", "ia", "im", "m2")
     strides, classes, count = head_strides(head), head.setting("nc"), head.setting("na")
-    # YOLOv7 never trains the class output of a one-class model, and scores by objectness alone.
-    objectness_alone = v7 and classes == 1
-    parts = [(0, 4), (4, 5)] if objectness_alone else [(0, 4), (5, None), (4, 5)]
     convs = [_level_conv(head, str(level), count * (5 + classes)) for level in range(len(strides))]
+    branches = [split_yolo_head(conv, count)[:: 2 if _by_objectness_alone(classes, v7) else 1] for conv in convs]
+    return describe(YoloNetwork(saved, branches), strides, _anchors(head, strides, count, v7), classes, v7)
+
+
+def _by_objectness_alone(classes: int, v7: bool) -> bool:
+    """YOLOv7 never trains the class output of a one-class model."""
+    return v7 and classes == 1
+
+
+def describe(network: nn.Module, strides: tuple[int, ...], anchors: Anchors, classes: int, v7: bool) -> Model:
+    rule = CLASS if _by_objectness_alone(classes, v7) else OBJECTNESS
     return Model(
-        network=YoloNetwork(saved, [[take_channels(conv, count, *part) for part in parts] for conv in convs]),
-        decoder=Decoder(
-            strides, _anchors(head, strides, count, v7), SquaredSigmoid(), "class" if objectness_alone else "product"
-        ),
+        network=network,
+        decoder=GridDecoder(strides, anchors, AnchorBoxes("squared_sigmoid", spread=2.0), rule),
         classes=classes,
         preprocess=Preprocess(restore="nominal"),
         nms=NmsSettings(iou=0.45),
@@ -51,9 +59,7 @@ def load(checkpoint: Checkpoint, v7: bool) -> Model:
     )
 
 
-def _anchors(
-    head: SavedModule, strides: tuple[int, ...], count: int, v7: bool
-) -> tuple[tuple[tuple[float, float], ...], ...]:
+def _anchors(head: SavedModule, strides: tuple[int, ...], count: int, v7: bool) -> Anchors:
     """Each family's own source: after automatic anchor fitting, a YOLOv7 file's two tensors can disagree."""
     name = "anchor_grid" if v7 else "anchors"
     stored = head.tensor(name)
@@ -61,7 +67,7 @@ def _anchors(
         expected = f"{len(strides)} levels of {count} anchors"
         raise InputError(f"tensor {head.name_of(name)} has shape {list(stored.shape)}, expected {expected}")
     pixels = stored.reshape(-1, count, 2) * (1 if v7 else torch.tensor(strides).view(-1, 1, 1))
-    return tuple(tuple((width, height) for width, height in level) for level in pixels.tolist())
+    return as_anchors(pixels.tolist())
 
 
 @torch.no_grad()

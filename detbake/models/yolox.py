@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from detbake.core.spec import NmsSettings, Preprocess
 from detbake.models.checkpoint import Checkpoint
-from detbake.models.decode import CenterSize, Decoder, unit_anchors
+from detbake.models.codings import CenterSize
+from detbake.models.decode import GridDecoder, unit_anchors
+from detbake.models.layers import space_to_depth, spatial_pyramid
 from detbake.models.model import IMAGENET_MEAN, IMAGENET_STD, Model
+from detbake.models.scores import OBJECTNESS
 from detbake.models.weights import count_members, load_strictly, shape_of
-from detbake.models.yolo_blocks import pooling_pyramid, space_to_depth
 
 _STRIDES = (8, 16, 32)
 _CURRENT = Preprocess(rounding="down", placement="top_left", restore="nominal", color="bgr", divisor=1.0)
@@ -34,14 +36,18 @@ def load(checkpoint: Checkpoint, legacy: bool) -> Model:
         network = nn.Sequential(OrderedDict(backbone=_Neck(scale), head=_Head(scale, classes)))
     load_strictly(network, tensors)
     side = 416 if scale.width <= 24 else 640  # nano and tiny
+    return replace(describe(network, _STRIDES, classes, legacy), size=(side, side))
+
+
+def describe(network: nn.Module, strides: tuple[int, ...], classes: int, legacy: bool) -> Model:
     assumption = "BGR input from 0 to 255; weights from before YOLOX 0.1.1 need --family yolox-legacy"
     return Model(
         network=network,
-        decoder=Decoder(_STRIDES, unit_anchors(_STRIDES), CenterSize(), "product"),
+        decoder=GridDecoder(strides, unit_anchors(strides), CenterSize(), OBJECTNESS),
         classes=classes,
         preprocess=_LEGACY if legacy else _CURRENT,
         nms=NmsSettings(iou=0.45),
-        size=(side, side),
+        size=(640, 640),
         stride=32,
         assumptions=() if legacy else (assumption,),
     )
@@ -101,10 +107,10 @@ class _Pooling(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.conv1, self.conv2 = _conv(channels, channels // 2), _conv(2 * channels, channels)
-        self.m = nn.ModuleList(nn.MaxPool2d(kernel, 1, kernel // 2) for kernel in (5, 9, 13))
+        self.m = spatial_pyramid()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv2(pooling_pyramid(self.conv1(x), self.m))
+        return self.conv2(self.m(self.conv1(x)))
 
 
 class _Darknet(nn.Module):

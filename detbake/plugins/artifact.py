@@ -14,6 +14,7 @@ from detbake.core.metadata import METADATA_KEY, Metadata
 from detbake.core.spec import NmsForm, NmsSettings
 from detbake.plugins.attach import attach_nms, settle_rule
 
+OPSET = 18
 IR_VERSION = 9
 """The oldest that has opset 19. Left alone, onnx would stamp its own newest, which older runtimes refuse."""
 

@@ -20,10 +20,12 @@ PICTURE = make_scene(seeded.SIZE, 7).pixels
 @pytest.mark.parametrize("name", seeded.MODELS)
 def test_finds_what_upstream_finds(name, seeded_model, exported):
     model = seeded_model(name)
-    conf = float(model.detect(PICTURE, 0.05)[1][:60][-2:].mean())  # many detections, and none right at the threshold
-    detector = Detector(exported(model.path, size=seeded.SIZE, conf=conf))
+    size = seeded.OWN_SIZES.get(name, seeded.SIZE)
+    picture = make_scene(size, 7).pixels
+    conf = float(model.detect(picture, 0.05)[1][:60][-2:].mean())  # many detections, and none right at the threshold
+    detector = Detector(exported(model.path, size=size, conf=conf))
     assert detector.metadata.family == model.family
-    assert_same(model.detect(PICTURE, conf), columns(detector(PICTURE, "rgb")), least=20)
+    assert_same(model.detect(picture, conf), columns(detector(picture, "rgb")), least=20)
 
 
 @pytest.mark.parametrize("fault", ["colour order", "anchors", "offset"])

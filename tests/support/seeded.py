@@ -132,18 +132,28 @@ def _yolov7(head, classes=3, fuse=False):
     return made
 
 
-def _ultralytics(config, classes=3):
-    from ultralytics.nn.tasks import DetectionModel
+def _ultralytics(config, classes=3, nms_free=False):
+    from ultralytics.nn.tasks import DetectionModel, yaml_model_load
     from ultralytics.utils import DEFAULT_CFG
     from ultralytics.utils.nms import non_max_suppression
 
-    model = DetectionModel(config, nc=classes, verbose=False)
+    settings = yaml_model_load(config)
+    if "scales" not in settings:
+        settings["width_multiple"] = 0.125
+    model = DetectionModel(settings, nc=classes, verbose=False)
     head = model.model[-1]
-    heads = {branch[-1]: (-3.5, 1.0) for branch in head.cv3} | {branch[-1]: (0.0, 2.0) for branch in head.cv2}
+    locator, classifier = (head.one2one_cv2, head.one2one_cv3) if nms_free else (head.cv2, head.cv3)
+    distances = (0.0, 2.0) if head.reg_max > 1 else (3.0, 0.7)
+    heads = {branch[-1]: (-3.5, 1.0) for branch in classifier} | {branch[-1]: distances for branch in locator}
+    model.end2end = nms_free
     _enliven(model, model, heads)
     model.args = DEFAULT_CFG
     contents = {"model": None, "ema": model, "train_args": {"imgsz": 250}, "best_fitness": np.float64(0.5)}
-    return model, contents, lambda pixels, conf: _rows(non_max_suppression(model(as_batch(pixels))[0], conf, 0.7)[0])
+
+    def detect(pixels, conf):
+        return _rows(non_max_suppression(model(as_batch(pixels))[0], conf, 0.7, end2end=nms_free)[0])
+
+    return model, contents, detect
 
 
 def _yolox(config, classes=3):
@@ -197,6 +207,23 @@ def _retinanet_with_own_settings():
     return _torchvision("retinanet_resnet50_fpn", -4.0, whole=True, topk_candidates=20, **options)
 
 
+def _ssd(builder, whole=False, **options):
+    from torchvision.models import detection
+
+    model = getattr(detection, builder)(weights_backbone=None, num_classes=5, **options)
+    if whole:
+        model.transform.fixed_size = SIZE[::-1]
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight)
+    branches = {model.head.classification_head: (0.0, 1.0), model.head.regression_head: (0.0, 1.5)}
+    heads = {[*level.modules()][-1]: aim for branch, aim in branches.items() for level in branch.module_list}
+    _enliven(
+        model, lambda batch: model.head(list(model.backbone(model.transform(list(batch))[0].tensors).values())), heads
+    )
+    return model, model if whole else model.state_dict(), partial(torchvision_detect, model)
+
+
 MODELS = {
     "v5": ("yolov5", partial(_yolov5, "yolov5n")),
     "v5-deep": ("yolov5", partial(_yolov5, "yolov5x")),
@@ -218,6 +245,10 @@ MODELS = {
     "11": ("yolo11", partial(_ultralytics, "yolo11n.yaml")),
     "11-one-class": ("yolo11", partial(_ultralytics, "yolo11n.yaml", classes=1)),
     "11-large": ("yolo11", partial(_ultralytics, "yolo11l.yaml")),
+    "26": ("yolo26", partial(_ultralytics, "yolo26n.yaml", nms_free=True)),
+    "v3u": ("yolov3u", partial(_ultralytics, "yolov3-spp.yaml")),
+    "v3u-tiny": ("yolov3u", partial(_ultralytics, "yolov3-tiny.yaml")),
+    "v5u": ("yolov5u", partial(_ultralytics, "yolov5n.yaml")),
     "x": ("yolox", partial(_yolox, "YoloxNano")),
     "x-one-class": ("yolox", partial(_yolox, "YoloxTiny", classes=1)),
     "x-medium": ("yolox", partial(_yolox, "YoloxM")),
@@ -225,4 +256,8 @@ MODELS = {
     "retinanet-v2": ("retinanet", partial(_torchvision, "retinanet_resnet50_fpn_v2", -4.5)),
     "retinanet-pickled": ("retinanet", _retinanet_with_own_settings),
     "fcos": ("fcos", partial(_torchvision, "fcos_resnet50_fpn", -4.5)),
+    "ssd": ("ssd", partial(_ssd, "ssd300_vgg16")),
+    "ssdlite": ("ssdlite", partial(_ssd, "ssdlite320_mobilenet_v3_large")),
+    "ssdlite-pickled": ("ssdlite", partial(_ssd, "ssdlite320_mobilenet_v3_large", whole=True, topk_candidates=15)),
 }
+OWN_SIZES = {"ssd": (300, 300), "ssdlite": (320, 320)}

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from detbake.core.detections import Detections
 from detbake.core.metadata import Fidelity
-from detbake.core.spec import MAX_CANDIDATES
+from detbake.core.spec import MAX_CANDIDATES, PIXELS
 from detbake.export.photos import Photos
-from detbake.export.tracing import PIXELS
 from detbake.images.prepare import normalise
 from detbake.metrics.fidelity import FLOOR
 from detbake.models.decode import Decoder

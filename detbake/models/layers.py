@@ -1,0 +1,72 @@
+"""Layers that several families share."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Wired(nn.Module):
+    """Named parts, and a function `wiring(parts, x)` that connects them."""
+
+    def __init__(self, wiring: Callable[..., Any], **parts: Any) -> None:
+        super().__init__()
+        self.wiring = wiring
+        for name, part in parts.items():
+            setattr(self, name, nn.ModuleList(part) if isinstance(part, list) else part)
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.wiring(self, *inputs)
+
+
+def chain(x: Tensor, steps: Iterable[nn.Module]) -> list[Tensor]:
+    """The input and every step's output."""
+    results = [x]
+    for step in steps:
+        results.append(step(results[-1]))
+    return results
+
+
+def space_to_depth(x: Tensor) -> Tensor:
+    """Halve both sides by stacking each 2x2 patch: top left, bottom left, top right, bottom right."""
+    return torch.cat([x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)], 1)
+
+
+def pooling_pyramid(x: Tensor, pools: Iterable[nn.Module]) -> Tensor:
+    return torch.cat([x, *(pool(x) for pool in pools)], 1)
+
+
+def spatial_pyramid() -> nn.Module:
+    """The input beside its maxima over 5, 9 and 13 pixels."""
+    pools = [nn.MaxPool2d(kernel, 1, kernel // 2) for kernel in (5, 9, 13)]
+    return Wired(lambda m, x: pooling_pyramid(x, m.pools), pools=pools)
+
+
+def doubled(x: Tensor) -> Tensor:
+    return functional.interpolate(x, scale_factor=2.0)
+
+
+class DeformableConv(nn.Module):
+    """Modulated deformable convolution in standard operators: sample each tap where its offset says, then mix."""
+
+    def __init__(self, offsets: nn.Conv2d, conv: nn.Conv2d) -> None:
+        """`offsets` gives a y, x pair for each of `conv`'s taps, and then a logit for each."""
+        super().__init__()
+        self.offsets, self.conv = offsets, conv
+
+    def forward(self, x: Tensor) -> Tensor:
+        kernel, stride = self.conv.kernel_size[0], self.conv.stride[0]
+        taps, field = kernel * kernel, self.offsets(x)
+        rows, columns = field.shape[2:]
+        reach = torch.arange(kernel).float() - kernel // 2
+        tap_y, tap_x = (offsets.reshape(taps, 1, 1) for offsets in torch.meshgrid(reach, reach, indexing="ij"))
+        y = field[:, : 2 * taps : 2] + (tap_y + torch.arange(rows).float()[:, None] * stride + 0.5)
+        x_ = field[:, 1 : 2 * taps : 2] + (tap_x + torch.arange(columns).float() * stride + 0.5)
+        grid = torch.stack([x_ * (2.0 / x.shape[3]) - 1, y * (2.0 / x.shape[2]) - 1], 4)
+        sampled = functional.grid_sample(x, grid.reshape(-1, taps * rows, columns, 2), align_corners=False)
+        sampled = sampled * field[:, 2 * taps :].sigmoid().reshape(-1, 1, taps * rows, columns)
+        patches = sampled.reshape(-1, self.conv.in_channels * taps, rows, columns)
+        weight = self.conv.weight.reshape(self.conv.out_channels, -1, 1, 1)
+        return functional.conv2d(patches, weight, self.conv.bias, groups=self.conv.groups)
