@@ -13,8 +13,8 @@ endif
 demo: $(VENV)/installed
 	$(BIN)/detbake demo -o demo-output
 
-test: $(VENV)/installed-dev .upstream/installed $(BINDINGS)
-	$(BIN)/pytest $(PYTEST_FLAGS)
+test: $(VENV)/installed-dev .upstream/installed .upstream/opencv4 $(BINDINGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(PYTEST_FLAGS)
 
 # Installs nothing, so that it also works in a container or on a Jetson that has its own torch and TensorRT.
 gpu:
@@ -41,6 +41,10 @@ $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 .upstream/installed: tests/upstream.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .upstream --requirement $<
 	touch $@
+
+# OpenCV 5 has no Darknet importer.
+.upstream/opencv4: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ "opencv-python-headless>=4.11,<5"
 
 .upstream/tensorrt-%: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --target $@ tensorrt-cu12-bindings==$*

@@ -11,7 +11,7 @@ from PIL import Image
 from detbake import export_onnx
 from detbake.demo import CHECKPOINTS
 from detbake.images.scenes import make_scene
-from tests.support import seeded
+from tests.support import recorded, seeded
 
 
 def pytest_addoption(parser):
@@ -101,3 +101,19 @@ def shapes(tmp_path_factory):
 def seeded_model(upstream, tmp_path_factory):
     """One of `seeded.MODELS`, as its own library builds and saves it."""
     return functools.cache(lambda name: seeded.make(name, tmp_path_factory.mktemp("seeded") / f"{name}.pt"))
+
+
+@pytest.fixture(scope="session")
+def recorded_model(request, tmp_path_factory):
+    """The checkpoint of one of `recorded.CASES`."""
+
+    @functools.cache
+    def write(name):
+        case, record = recorded.CASES[name], recorded.read_record(name)
+        data = request.getfixturevalue("data") if case.family == "darknet" else None
+        path, fingerprint = recorded.write_checkpoint(case, record["shapes"], tmp_path_factory.mktemp(name), data)
+        # Our own network measured the norms, and would absorb a new fault of scale into them.
+        assert fingerprint == pytest.approx(record["fingerprint"], rel=1e-4)
+        return path
+
+    return write

@@ -59,10 +59,13 @@ def sampling(at: Placement, rule: Preprocess) -> np.ndarray:
     return np.stack([step, start], axis=1)
 
 
-def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """IoU [N, M] of corner boxes [N, 4] and [M, 4], in their own precision. Boxes that share no area give 0."""
+def box_iou(first: np.ndarray, second: np.ndarray, least_side: float = 0) -> np.ndarray:
+    """IoU [N, M] of corner boxes [N, 4] and [M, 4], in their own precision.
+
+    It is 0 for boxes that share no area, or one with a side under `least_side`.
+    """
     sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
-    shared = sides.clip(min=0).prod(axis=2)
+    shared = np.where(sides >= least_side, sides, 0).prod(axis=2)
     first_area, second_area = ((boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (first, second))
     union = first_area[:, None] + second_area - shared
     return np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0)

@@ -123,8 +123,8 @@ def _picks(maps: list[Tensor], level: int, decoder: GridDecoder) -> list[tuple[i
     if len(maps) == kinds and channels[1] % count == 0 and channels[::2] == [count * box, count * quality][: kinds - 1]:
         return [(index, by_value(length, count)) for index, length in enumerate(channels)]
     raise InputError(
-        f"level {level} has maps of {channels} channels. For {count} anchors with {box} box and {quality} quality values "
-        f"each, return one map with all of them and the classes, or a tuple ({', '.join(decoder.map_kinds)})"
+        f"level {level} has maps of {channels} channels. For {count} anchors with {box} box and {quality} quality "
+        f"values each, return one map with all of them and the classes, or a tuple ({', '.join(decoder.map_kinds)})"
     )
 
 

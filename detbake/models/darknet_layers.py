@@ -1,4 +1,4 @@
-"""Darknet's layers in PyTorch. They are built without memory, and their tensors lie in the order of the weights file."""
+"""Darknet's layers in PyTorch. They are built without memory, so that a cfg is checked before any is spent."""
 
 import math
 from collections.abc import Callable, Iterator

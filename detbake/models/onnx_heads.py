@@ -83,10 +83,10 @@ class ForeignGraph:
         tensors = graph.tensors()
         graph.outputs = [tensors[head.outputs[0].name] for head in self.heads]
         for node in graph.cleanup().nodes:
-            if node.op == "Reshape" and isinstance(shape := node.inputs[1], gs.Constant):
-                if shape.values[0] == self.batch:
-                    node.inputs[1] = gs.Constant(f"{node.outputs[0].name}.shape", np.array([0, *shape.values[1:]]))
-                    node.attrs.pop("allowzero", None)
+            shape = node.inputs[1] if node.op == "Reshape" else None
+            if isinstance(shape, gs.Constant) and shape.values[0] == self.batch:
+                node.inputs[1] = gs.Constant(f"{node.outputs[0].name}.shape", np.array([0, *shape.values[1:]]))
+                node.attrs.pop("allowzero", None)
         for tensor in graph.tensors().values():
             if isinstance(tensor, gs.Variable):
                 tensor.shape = None
@@ -121,8 +121,8 @@ def with_heads(body: gs.Graph, picks: Sequence[Pick], names: Sequence[str]) -> g
     makers = {tensor.name: tensor.inputs[0] for tensor in graph.outputs}
     graph.outputs = [gs.Variable(name, np.float32, [None] * 4) for name in names]
     for pick, output in zip(picks, graph.outputs, strict=True):
-        conv = makers[pick.conv.outputs[0].name]
-        weights = [gs.Constant(f"{output.name}.{n}", w.values[pick.channels]) for n, w in enumerate(conv.inputs[1:])]
+        conv, rows = makers[pick.conv.outputs[0].name], pick.channels.numpy()
+        weights = [gs.Constant(f"{output.name}.{n}", w.values[rows]) for n, w in enumerate(conv.inputs[1:])]
         graph.nodes.append(gs.Node("Conv", f"{output.name}/Conv", conv.attrs, [conv.inputs[0], *weights], [output]))
     seen = set()
     for index, node in enumerate(graph.cleanup().toposort().nodes):

@@ -25,7 +25,7 @@ def efficient_nms(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, 
         ordered = np.sort(grown.reshape(-1, 2, 2), axis=1).reshape(-1, 4)  # flipped corners count by their extent
         groups, final = classes * (not settings.agnostic), image_scores[cells, classes]
         if settings.rule == "matrix":
-            final = final * _decay(ordered, groups)
+            final = final * _decay(ordered, groups, settings.inclusive)
             kept = np.argsort(-final, kind="stable")[: np.count_nonzero(final >= np.float32(settings.conf))]
         else:
             kept = np.arange(len(cells)) if settings.rule == "none" else _suppress(ordered, groups, settings)
@@ -72,11 +72,14 @@ def overlap(first: np.ndarray, second: np.ndarray, settings: NmsSettings) -> np.
     return iou - (np.square(apart).sum(2) / np.square(span).sum(2).clip(min=1e-30)) ** np.float32(settings.diou_power)
 
 
-def _decay(boxes: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Matrix NMS's factor for each box: its worst overlap with a better one, excused by that one's own."""
+def _decay(boxes: np.ndarray, groups: np.ndarray, inclusive: bool) -> np.ndarray:
+    """Matrix NMS's factor for each box: its worst overlap with a better one, excused by that one's own.
+
+    Paddle counts the pixel that inclusive boxes gain only if they touch without it.
+    """
     factors = np.ones(len(boxes), np.float32)
     for group in np.unique(groups):
         members = groups == group
-        iou = np.triu(box_iou(boxes[members], boxes[members]), 1)
+        iou = np.triu(box_iou(boxes[members], boxes[members], least_side=inclusive), 1)
         factors[members] = ((1 - iou) / (1 - iou.max(0)).clip(min=1e-30)[:, None]).min(0)
     return factors

@@ -51,6 +51,8 @@ def _overlap(b: Builder, ranked: Pairs, settings: NmsSettings) -> gs.Tensor:
     ends = [[b.op("Gather", ranked.boxes, axis + corner, axis=2) for corner in (0, 2)] for axis in (0, 1)]
     extents = [(b.op("Min", *pair), b.op("Max", *pair)) for pair in ends]
     shared_sides = (b.op("Sub", _pairwise(b, "Min", high), _pairwise(b, "Max", low)) for low, high in extents)
+    if settings.rule == "matrix" and settings.inclusive:  # Paddle's boxes must touch without the pixel they gain
+        shared_sides = (b.op("Where", b.op("Less", side, 1.0), 0.0, side) for side in shared_sides)
     shared = b.op("Mul", *(b.op("Relu", side) for side in shared_sides))
     # Two empty boxes must not divide zero by zero.
     areas = b.op("Max", b.op("Mul", *(b.op("Sub", high, low) for low, high in extents)), 1e-30)

@@ -18,17 +18,40 @@ from detbake.demo import CHECKPOINTS
 from detbake.deploy.engine_files import read_engine
 from detbake.plugins.artifact import read_artifact, to_onnx
 from detbake.plugins.builder import Builder
-from tests.support import seeded
+from tests.support import recorded, seeded
 from tests.support.commands import run
 
-FAMILIES = ["v5", "v7", "v8", "11", "x", "retinanet", "fcos"]
+FAMILIES = ["v5", "v7", "v8", "11", "26", "v3u-tiny", "v5u", "x", "retinanet", "fcos", "ssd", "ssdlite"]
+FAMILIES += ["yolov1", "yolov2", "yolov3-tiny", "yolov4-csp-like", "ppyoloe-plus", "ppyolo-r18", "ppyolov2"]
+FAMILIES += ["fcos-original", "centernet-resdcn18"]
+
+
+@pytest.fixture
+def export_family(seeded_model, recorded_model, exported):
+    def export(name, **options):
+        if name in recorded.CASES:
+            size = recorded.CASES[name].size
+            return exported(recorded_model(name), **{"size": size, **recorded.CASES[name].options, **options})
+        if name in CHECKPOINTS:
+            return exported(name, **options)
+        return exported(seeded_model(name).path, **{"size": seeded.OWN_SIZES.get(name, seeded.SIZE), **options})
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def few_shapes(shapes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("few")
+    for picture in sorted(shapes.iterdir())[:8]:
+        (folder / picture.name).symlink_to(picture)
+    return folder
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-def test_every_family_builds(name, precision, rtx, seeded_model, exported, shapes, tmp_path):
-    options = {"calib": shapes, "min_agreement": 0} if precision == "int8" else {}
-    file = exported(seeded_model(name).path, size=seeded.SIZE, precision=precision, **options)
+def test_every_family_builds(name, precision, rtx, export_family, few_shapes, tmp_path):
+    options = {"calib": few_shapes, "min_agreement": 0} if precision == "int8" else {}
+    file = export_family(name, precision=precision, batch="dynamic", **options)
     metadata = build_engine(file, tmp_path / "a.engine")
     assert (metadata.precision, metadata.nms_form) == (precision, "static")
     plan, stored = read_engine(tmp_path / "a.engine")
@@ -36,11 +59,15 @@ def test_every_family_builds(name, precision, rtx, seeded_model, exported, shape
     assert len(plan) > file.stat().st_size / 2
 
 
-@pytest.mark.parametrize("name", ["v5", "11", "x", "retinanet", "fcos"])
-@pytest.mark.parametrize("form", ["plugin", "none"])
-def test_dynamic_shapes_build(name, form, rtx, seeded_model, exported, tmp_path):
-    checkpoint = name if name in CHECKPOINTS else seeded_model(name).path
-    file = exported(checkpoint, size=128, dynamic_size=True, batch="dynamic", precision="fp16", nms=form)
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *((name, form) for name in ("v5", "11", "x", "retinanet", "fcos") for form in ("plugin", "none")),
+        *((name, "auto") for name in ("26", "yolov2", "yolov3-tiny", "ppyoloe", "ppyolo", "centernet-dla34")),
+    ],
+)
+def test_dynamic_shapes_build(name, form, rtx, export_family, tmp_path):
+    file = export_family(name, size=128, dynamic_size=True, batch="dynamic", precision="fp16", nms=form)
     profile = build_engine(file, tmp_path / "a.engine", opt_batch=2, max_size="256x320").engine.profile
     assert (profile.min, profile.opt, profile.max) == ((1, 64, 64), (2, 128, 128), (8, 256, 320))
 

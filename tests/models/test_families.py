@@ -1,17 +1,19 @@
 """Every family against its own library's inference, preprocessing, decode and NMS included."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from train_demo import make_model
 
-from detbake import Detector, export_onnx
+from detbake import Detector, InputError, export_onnx
 from detbake.demo import CHECKPOINTS
 from detbake.images.scenes import make_scene
 from detbake.models.loading import load_checkpoint
 from tests.support import seeded
+from tests.support.commands import run_fresh
 from tests.support.compare import assert_same, columns, count_matches
 
 PICTURE = make_scene(seeded.SIZE, 7).pixels
@@ -43,6 +45,17 @@ def test_the_comparison_notices_a_wrong_convention(fault, seeded_model, monkeypa
     expected = model.detect(PICTURE, 0.2)
     found = columns(Detector(tmp_path / "wrong.onnx")(PICTURE, "rgb"))
     assert count_matches(expected, found, 1, 0.005) < len(expected[1]) / 2
+
+
+def test_a_trusted_checkpoint_brings_its_own_layers(upstream, tmp_path, monkeypatch):
+    monkeypatch.setitem(seeded.MODELS, "12", ("yolo11", partial(seeded.ultralytics, "yolo12n.yaml")))
+    model = seeded.make("12", tmp_path / "a.pt")
+    with pytest.raises(InputError, match=r"A2C2f.*--trust-checkpoint"):
+        export_onnx(model.path, tmp_path / "a.onnx")
+    export_onnx(model.path, tmp_path / "a.onnx", size=seeded.SIZE, conf=0.2, trust_checkpoint=True)
+    assert_same(model.detect(PICTURE, 0.2), columns(Detector(tmp_path / "a.onnx")(PICTURE, "rgb")), least=20)
+    done = run_fresh("export", model.path, "-o", tmp_path / "a.onnx", "--trust-checkpoint")
+    assert (done.returncode, "needs its training library" in done.stderr) == (2, True)
 
 
 def demo_in_torchvision(family, **options):

@@ -132,7 +132,7 @@ def _yolov7(head, classes=3, fuse=False):
     return made
 
 
-def _ultralytics(config, classes=3, nms_free=False):
+def ultralytics(config, classes=3, nms_free=False):
     from ultralytics.nn.tasks import DetectionModel, yaml_model_load
     from ultralytics.utils import DEFAULT_CFG
     from ultralytics.utils.nms import non_max_suppression
@@ -238,17 +238,17 @@ MODELS = {
     "v7-aux": ("yolov7", partial(_yolov7, "IAuxDetect")),
     "v7-fused": ("yolov7", partial(_yolov7, "Detect", fuse=True)),
     "v7-one-class": ("yolov7", partial(_yolov7, "IDetect", classes=1)),
-    "v8": ("yolov8", partial(_ultralytics, "yolov8n.yaml")),
-    "v8-p2": ("yolov8", partial(_ultralytics, "yolov8n-p2.yaml")),
-    "v8-p6": ("yolov8", partial(_ultralytics, "yolov8n-p6.yaml")),
-    "v8-ghost": ("yolov8", partial(_ultralytics, "yolov8n-ghost.yaml")),
-    "11": ("yolo11", partial(_ultralytics, "yolo11n.yaml")),
-    "11-one-class": ("yolo11", partial(_ultralytics, "yolo11n.yaml", classes=1)),
-    "11-large": ("yolo11", partial(_ultralytics, "yolo11l.yaml")),
-    "26": ("yolo26", partial(_ultralytics, "yolo26n.yaml", nms_free=True)),
-    "v3u": ("yolov3u", partial(_ultralytics, "yolov3-spp.yaml")),
-    "v3u-tiny": ("yolov3u", partial(_ultralytics, "yolov3-tiny.yaml")),
-    "v5u": ("yolov5u", partial(_ultralytics, "yolov5n.yaml")),
+    "v8": ("yolov8", partial(ultralytics, "yolov8n.yaml")),
+    "v8-p2": ("yolov8", partial(ultralytics, "yolov8n-p2.yaml")),
+    "v8-p6": ("yolov8", partial(ultralytics, "yolov8n-p6.yaml")),
+    "v8-ghost": ("yolov8", partial(ultralytics, "yolov8n-ghost.yaml")),
+    "11": ("yolo11", partial(ultralytics, "yolo11n.yaml")),
+    "11-one-class": ("yolo11", partial(ultralytics, "yolo11n.yaml", classes=1)),
+    "11-large": ("yolo11", partial(ultralytics, "yolo11l.yaml")),
+    "26": ("yolo26", partial(ultralytics, "yolo26n.yaml", nms_free=True)),
+    "v3u": ("yolov3u", partial(ultralytics, "yolov3-spp.yaml")),
+    "v3u-tiny": ("yolov3u", partial(ultralytics, "yolov3-tiny.yaml")),
+    "v5u": ("yolov5u", partial(ultralytics, "yolov5n.yaml")),
     "x": ("yolox", partial(_yolox, "YoloxNano")),
     "x-one-class": ("yolox", partial(_yolox, "YoloxTiny", classes=1)),
     "x-medium": ("yolox", partial(_yolox, "YoloxM")),
