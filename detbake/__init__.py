@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from detbake.core.spec import Preprocess
     from detbake.deploy.build import build_engine
     from detbake.deploy.detector import Detector
+    from detbake.deploy.evaluation import evaluate
     from detbake.export.pipeline import export_onnx
     from detbake.models.codings import AnchorBoxes, CenterSize, Distances
     from detbake.models.custom import CustomModel
     from detbake.models.scores import ScoreRule
+    from detbake.validation.chain import validate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AnchorBoxes",
     "CenterSize",
@@ -28,7 +30,9 @@ __all__ = [
     "Preprocess",
     "ScoreRule",
     "build_engine",
+    "evaluate",
     "export_onnx",
+    "validate",
 ]
 
 # Imported on first use, so that `--help` is instant and inference never loads torch.
@@ -46,6 +50,8 @@ _HOMES = {
     "Detector": "deploy.detector",
     "build_engine": "deploy.build",
     "export_onnx": "export.pipeline",
+    "evaluate": "deploy.evaluation",
+    "validate": "validation.chain",
 }
 
 

@@ -12,6 +12,7 @@ from detbake import export_onnx
 from detbake.demo import CHECKPOINTS
 from detbake.images.scenes import make_scene
 from tests.support import recorded, seeded
+from tests.support.labels import write_formats
 
 
 def pytest_addoption(parser):
@@ -92,9 +93,27 @@ def shapes(tmp_path_factory):
     """A folder of 24 pictures for the demo detectors, in three proportions."""
     folder = tmp_path_factory.mktemp("shapes")
     for seed in range(24):
-        size = [(256, 256), (300, 400), (500, 320)][seed % 3]
-        Image.fromarray(make_scene(size, 100 + seed).pixels).save(folder / f"{seed:02}.png")
+        Image.fromarray(_scene(seed).pixels).save(folder / f"{seed:02}.png")
     return folder
+
+
+def _scene(seed):
+    return make_scene([(256, 256), (300, 400), (500, 320)][seed % 3], 100 + seed)
+
+
+@pytest.fixture
+def labelled_shapes(shapes, tmp_path):
+    """Writes labels for six of `shapes` in every format."""
+
+    def write(names=("circle", "square", "triangle")):
+        scenes = {shapes / f"{seed:02}.png": _scene(seed) for seed in range(6)}
+        pictures = [
+            (path, *scene.pixels.shape[1::-1], list(zip(scene.boxes.tolist(), scene.class_ids.tolist(), strict=True)))
+            for path, scene in scenes.items()
+        ]
+        return write_formats(tmp_path / "set", pictures, names)
+
+    return write
 
 
 @pytest.fixture(scope="session")

@@ -6,19 +6,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from measuring import CHECKPOINTS, coco_map, detect_val
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
-from detbake import Detector
+from detbake import Detector, evaluate, validate
 from detbake.images.prepare import letterbox
 from detbake.images.reading import read_picture
 from detbake.metrics.fidelity import measure_fidelity
 from detbake.plugins.artifact import read_artifact, to_onnx
 from detbake.plugins.reference import efficient_nms
 from detbake.plugins.session import cpu_session
-from tests.support.commands import run_fresh
+from tests.support.commands import run, run_fresh
 from tests.support.compare import assert_same, columns, count_matches
+from tests.support.labels import write_formats
 from tests.support.nms import nms_graph
 
-UPSTREAM_MAP = {"yolo11n": 40.87, "yolov5n": 29.81, "yolox_nano": 28.35}
+UPSTREAM_MAP = {"yolo11n": 40.87, "yolov7-tiny": 39.00, "yolov5n": 29.81, "yolox_nano": 28.35}
 # yolov5n's is half the disagreement of Model Optimizer's best, 82.3.
 LEAST_AGREEMENT = {"yolo11n": 95, "yolov5n": 91.2, "yolox_nano": 93}
 
@@ -40,15 +43,54 @@ def test_upstreams_detections_are_found(name, precision, share, pixels, score, d
     assert given - matched <= (1 - share) * wanted
 
 
-@pytest.mark.parametrize("name", UPSTREAM_MAP)
-def test_int8_keeps_the_accuracy(name, data, exported):
+@pytest.mark.parametrize("name", LEAST_AGREEMENT)
+def test_int8_keeps_the_accuracy(name, data, val_photos, exported, tmp_path):
     checkpoint = data / "weights" / CHECKPOINTS[name]
     int8 = exported(checkpoint, precision="int8", calib=data / "coco/calib")
     reference, found = (detect_val(file, data, 0.001) for file in (exported(checkpoint), int8))
-    assert coco_map(reference, data) == pytest.approx(UPSTREAM_MAP[name], abs=0.1)
     assert coco_map(found, data) >= UPSTREAM_MAP[name] - 1.5
     assert read_artifact(int8)[1].quantization.int8_share >= 0.9
     assert measure_fidelity(reference, found, 0.25).agreement >= LEAST_AGREEMENT[name]
+    for photo in val_photos[::5]:
+        (tmp_path / photo.name).symlink_to(photo)
+    result = validate(checkpoint, int8, exported(checkpoint), exported(checkpoint, precision="fp16"), images=tmp_path)
+    assert [link.state for link in result.links] == ["passed"] * 3, result.verdict
+
+
+@pytest.mark.parametrize("name", UPSTREAM_MAP)
+def test_eval_gives_upstreams_map_and_pycocotools_figures(name, data, exported, tmp_path):
+    labels = COCO(data / "coco/val.json")
+    (tmp_path / "names.txt").write_text("\n".join(labels.cats[n]["name"] for n in sorted(labels.cats)))
+    files = ["--json", tmp_path / "map.json", "--results", tmp_path / "results.json", "--names", tmp_path / "names.txt"]
+    done = run("eval", exported(data / "weights" / CHECKPOINTS[name]), "--data", data / "coco/val.json", *files)
+    figures = json.loads((tmp_path / "map.json").read_text())
+    assert 100 * figures["map"] == pytest.approx(UPSTREAM_MAP[name], abs=0.1)
+    assert f"{100 * figures['map']:.2f}" in done.stdout
+    oracle = COCOeval(labels, labels.loadRes(str(tmp_path / "results.json")), "bbox")
+    oracle.evaluate()
+    oracle.accumulate()
+    oracle.summarize()
+    ours = [figures[key] for key in ("map", "map50", "map75", "map_small", "map_medium", "map_large")]
+    assert ours == pytest.approx(oracle.stats[:6], abs=1e-9)
+    assert figures["classes"]["person"]["map"] == pytest.approx(
+        oracle.eval["precision"][:, :, 0, 0, -1].mean(), abs=1e-9
+    )
+
+
+def test_the_three_label_formats_give_one_figure(data, exported, tmp_path):
+    labels, model = COCO(data / "coco/val.json"), exported(data / "weights/yolov5n.pt")
+    order, pictures = sorted(labels.cats), []
+    for image in list(labels.imgs.values())[:40]:
+        objects = [
+            (*a["bbox"], order.index(a["category_id"])) for a in labels.imgToAnns[image["id"]] if not a["iscrowd"]
+        ]
+        boxes = [((x, y, x + width, y + height), class_id) for x, y, width, height, class_id in objects]
+        pictures.append((data / "coco/val" / image["file_name"], image["width"], image["height"], boxes))
+    formats = write_formats(tmp_path, pictures, [labels.cats[n]["name"] for n in order])
+    coco, yolo, voc = (evaluate(model, source, images=tmp_path / "images/val").accuracy for source in formats.values())
+    assert coco.map > 0.2
+    assert [yolo.map, voc.map] == pytest.approx([coco.map] * 2, abs=1e-9)
+    assert coco.best_f1 == yolo.best_f1 == voc.best_f1
 
 
 def test_the_static_form_is_exact_on_every_photo(data, val_photos, exported):

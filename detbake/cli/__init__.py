@@ -2,12 +2,13 @@
 
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from detbake import __version__
-from detbake.cli import bench, build, demo, doctor, export, inspect, predict
+from detbake.cli import bench, build, demo, doctor, evaluate, export, inspect, predict, validate
 from detbake.cli.terminal import reported
 
 app = typer.Typer(
@@ -17,8 +18,19 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (demo.demo, export.export, build.build, predict.predict, bench.bench, inspect.inspect, doctor.doctor):
-    app.command()(command)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo.demo,
+    "export": export.export,
+    "build": build.build,
+    "predict": predict.predict,
+    "eval": evaluate.evaluate,
+    "validate": validate.validate,
+    "bench": bench.bench,
+    "inspect": inspect.inspect,
+    "doctor": doctor.doctor,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
 
 
 def _print_version(wanted: bool) -> None:

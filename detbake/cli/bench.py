@@ -1,6 +1,5 @@
 """`detbake bench`"""
 
-import json
 import tempfile
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -9,8 +8,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from detbake.cli.options import BatchOption, DeviceOption, MetadataOption, SizeOption
-from detbake.core.files import require_writable, write_together
+from detbake.cli.options import BatchOption, DeviceOption, JsonOption, MetadataOption, SizeOption
+from detbake.cli.terminal import print_table
+from detbake.core.files import as_json, require_writable, write_together
 
 _FULL_HD = (1080, 1920)
 
@@ -19,7 +19,7 @@ def bench(
     artifacts: Annotated[list[Path], Argument(help="ONNX files and engines, to time side by side.")],
     images: Annotated[Path | None, Option(help="A picture or a folder.  [default: generated 1080p JPEGs]")] = None,
     runs: Annotated[int, Option(min=1, help="Pictures to time for each artifact.")] = 100,
-    json_file: Annotated[Path | None, Option("--json", help="Also write the figures as JSON.")] = None,
+    json_file: JsonOption = None,
     size: SizeOption = None,
     batch: BatchOption = None,
     device: DeviceOption = "auto",
@@ -59,26 +59,17 @@ def bench(
     }
     _print_report(report)
     if json_file:
-        write_together({json_file: json.dumps(report, indent=2).encode()})
+        write_together({json_file: as_json(report)})
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
     machine, results = report["machine"], report["results"]
-    table = Table(
-        "p50 / p95 / p99, ms",
-        *(Column(r["artifact"], justify="right", overflow="fold") for r in results),
-        box=box.SIMPLE,
-    )
-    for stage in results[0]["latency_ms"]:
-        table.add_row(stage, *(" / ".join(f"{ms:.2f}" for ms in r["latency_ms"][stage].values()) for r in results))
-    table.add_row("streamed files a second", *(f"{r['throughput']:.1f} at batch {r['batch']}" for r in results))
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.width = console.width if console.is_terminal else 10_000
-    console.print(table)
+    rows = [
+        [stage, *(" / ".join(f"{ms:.2f}" for ms in r["latency_ms"][stage].values()) for r in results)]
+        for stage in results[0]["latency_ms"]
+    ]
+    rows.append(["streamed files a second", *(f"{r['throughput']:.1f} at batch {r['batch']}" for r in results)])
+    print_table(["p50 / p95 / p99, ms", *(r["artifact"] for r in results)], rows)
     for result in results:
         print(f"{result['artifact']}: {result['precision']}, {result['runtime']}")
     print(f"{report['images']}; {machine['cores']} cores of {machine['cpu']}; {machine['gpu'] or 'no GPU'}")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from detbake.cli.options import LabelsOption
 from detbake.cli.summary import describe_artifact
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
@@ -21,6 +22,8 @@ def build(
     max_size: Annotated[str | None, Option(help="The largest dynamic size.  [default: as exported]")] = None,
     tf32: Annotated[bool, Option("--tf32", help="Let FP32 layers use the faster, coarser TF32.")] = False,
     nms: Annotated[NmsChoice, Option(help="auto keeps the file's form if this TensorRT can build it.")] = "auto",
+    conf: Annotated[float | None, Option(help="The lowest score to keep.  [default: as exported]")] = None,
+    multi_label: LabelsOption = None,
     timing_cache: Annotated[Path | None, Option(help="[default: in the user's cache folder]")] = None,
     trtexec: Annotated[bool, Option("--trtexec", help="Build with trtexec instead of TensorRT for Python.")] = False,
     print_command: Annotated[
@@ -41,9 +44,17 @@ def build(
         raise InputError("--print-command and --for VERSION go together")
     shapes = ProfileRequest(opt_batch, max_batch, min_size, opt_size, max_size)
     if version is not None:
-        print(prepare_command(onnx, output, version, shapes, tf32, nms))
+        print(prepare_command(onnx, output, version, shapes, tf32, nms, conf, multi_label))
         return
     metadata = build_engine(
-        onnx, output, **vars(shapes), tf32=tf32, nms=nms, trtexec=trtexec, timing_cache=timing_cache
+        onnx,
+        output,
+        **vars(shapes),
+        tf32=tf32,
+        nms=nms,
+        conf=conf,
+        multi_label=multi_label,
+        trtexec=trtexec,
+        timing_cache=timing_cache,
     )
     print_fields({"wrote": output, **describe_artifact(metadata)})

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from detbake.cli.options import CfgOption, FamilyOption, MetadataOption, TrustOption
-from detbake.cli.summary import describe_artifact, describe_classes, describe_preprocess, describe_thresholds
+from detbake.cli.summary import describe_artifact, describe_classes, describe_preprocess
 from detbake.cli.terminal import print_fields
 from detbake.core.metadata import Metadata
 from detbake.core.spec import format_size
@@ -64,7 +64,7 @@ def _checkpoint_fields(path: Path, family: str | None, cfg: str | None, trust: b
         "strides": ", ".join(map(str, model.grid.strides)),
         "anchors": "none",
         "preprocess": describe_preprocess(model.preprocess),
-        "nms": describe_thresholds(model.nms),
+        "nms": model.nms.describe(),
     }
     if model.grid.is_anchor_based:
         levels = (" ".join(f"{width:g}x{height:g}" for width, height in level) for level in model.grid.anchors)

@@ -20,3 +20,8 @@ CfgOption = Annotated[
 TrustOption = Annotated[
     bool, Option("--trust-checkpoint", help="Run the checkpoint's own code, with its training library installed.")
 ]
+LabelsOption = Annotated[
+    bool | None, Option("--multi-label/--best-class", help="Labels for each box.  [default: as exported]")
+]
+ReportOption = Annotated[Path | None, Option(help="Also write one self-contained HTML page.")]
+JsonOption = Annotated[Path | None, Option("--json", help="Also write the figures as JSON.")]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from detbake.core.metadata import Metadata
-from detbake.core.spec import NmsSettings, Preprocess, format_size
+from detbake.core.spec import Preprocess, format_size
 
 if TYPE_CHECKING:
     from detbake.core.detections import Detections
@@ -25,13 +25,6 @@ def describe_preprocess(rule: Preprocess) -> str:
     return f"{fit}{how}; {rule.color.upper()}, {scaling}{shift}"
 
 
-def describe_thresholds(nms: NmsSettings) -> str:
-    labels = "multi-label" if nms.multi_label else "best class"
-    scope = "across classes" if nms.agnostic else "per class"
-    rules = {"iou": f"IoU {nms.iou:g} {scope}", "diou": f"DIoU {nms.iou:g} {scope}", "matrix": f"Matrix NMS {scope}"}
-    return f"conf {nms.conf:g}, {rules.get(nms.rule, 'no suppression')}, {labels}, at most {nms.max_det}"
-
-
 def describe_artifact(metadata: Metadata) -> dict[str, str]:
     size = ("height", "width") if metadata.dynamic_size else metadata.size
     shape = ", ".join(map(str, metadata.input_shape(metadata.batch or "batch", *size)))
@@ -43,7 +36,7 @@ def describe_artifact(metadata: Metadata) -> dict[str, str]:
         "input": f"{metadata.input} [{shape}]{usual}",
         "preprocess": describe_preprocess(metadata.preprocess),
         "precision": metadata.precision,
-        "nms": f"{metadata.nms_form}; {describe_thresholds(metadata.nms)}",
+        "nms": f"{metadata.nms_form}; {metadata.nms.describe()}",
         "origin": f"{origin.checkpoint} ({origin.weights}), SHA-256 {origin.sha256[:12]}, by detbake {origin.detbake}",
     }
     if quantization := metadata.quantization:

@@ -1,9 +1,10 @@
 """Reading inputs with clear errors, and replacing outputs all at once or not at all."""
 
 import hashlib
+import json
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -53,6 +54,20 @@ def require_writable(output: Path, *inputs: Path) -> None:
     folder = next(parent for parent in output.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"cannot write {output}: {folder} is not a writable folder")
+
+
+def require_distinct(outputs: Iterable[Path | None], inputs: Sequence[Path | None]) -> None:
+    """`require_writable` for several outputs, which must differ too. None stands for one that was not asked for."""
+    taken: set[Path] = set()
+    for output in filter(None, outputs):
+        require_writable(output, *filter(None, inputs))
+        if output.resolve() in taken:
+            raise InputError(f"two outputs are both named {output}")
+        taken.add(output.resolve())
+
+
+def as_json(value: object, indent: int | None = 2) -> bytes:
+    return json.dumps(value, indent=indent).encode()
 
 
 @contextmanager

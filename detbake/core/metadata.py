@@ -48,10 +48,10 @@ class Fidelity:
     recall: float
     """The share of the reference's detections that stay above the deployed threshold."""
 
-    def describe(self) -> str:
+    def describe(self, photos: str = "held-out photos") -> str:
         return (
             f"agreement {self.agreement:.1f} +/- {self.agreement_error:.1f}, score drift {self.score_drift:+.3f}, "
-            f"recall {self.recall:.0%} on {self.detections} detections in {self.photos} held-out photos"
+            f"recall {self.recall:.0%} on {self.detections} detections in {self.photos} {photos}"
         )
 
 

@@ -125,6 +125,21 @@ class NmsSettings:
         if self.max_candidates is not None:
             require_count("max_candidates", self.max_candidates, MAX_CANDIDATES)
 
+    def describe(self) -> str:
+        labels = "multi-label" if self.multi_label else "best class"
+        scope = "across classes" if self.agnostic else "per class"
+        rules = {
+            "iou": f"IoU {self.iou:g} {scope}",
+            "diou": f"DIoU {self.iou:g} {scope}",
+            "matrix": f"Matrix NMS {scope}",
+        }
+        return f"conf {self.conf:g}, {rules.get(self.rule, 'no suppression')}, {labels}, at most {self.max_det}"
+
+    def changed(self, conf: float | None = None, multi_label: bool | None = None) -> "NmsSettings":
+        """With those that are given."""
+        given = {"conf": conf, "multi_label": multi_label}
+        return replace(self, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+
     def in_form(self, form: NmsForm) -> "NmsSettings":
         """What `form` can do of this: the plugin and ONNX's operator know plain IoU only."""
         return replace(self, rule="iou") if form in ("plugin", "onnx") else self

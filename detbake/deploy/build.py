@@ -36,6 +36,8 @@ def build_engine(
     max_size: SizeLike | None = None,
     tf32: bool = False,
     nms: NmsChoice = "auto",
+    conf: float | None = None,
+    multi_label: bool | None = None,
     trtexec: bool = False,
     timing_cache: PathLike | None = None,
 ) -> Metadata:
@@ -52,7 +54,7 @@ def build_engine(
         builder = partial(tool.build, program, target)
     else:
         target, builder = installed_target(), partial(load_tensorrt().build)
-    lowered, metadata = lower(model, metadata, target, nms)
+    lowered, metadata = lower(model, metadata, target, nms, metadata.nms.changed(conf, multi_label))
     # RTX times its kernels on the user's GPU, and not while it builds.
     cache = None if target.is_rtx else Path(timing_cache or _default_timing_cache(target))
     if cache is not None:
@@ -67,7 +69,16 @@ def build_engine(
     return metadata
 
 
-def prepare_command(onnx: Path, output: Path, version: str, request: ProfileRequest, tf32: bool, nms: NmsChoice) -> str:
+def prepare_command(
+    onnx: Path,
+    output: Path,
+    version: str,
+    request: ProfileRequest,
+    tf32: bool,
+    nms: NmsChoice,
+    conf: float | None,
+    multi_label: bool | None,
+) -> str:
     """Write the ONNX file lowered for TensorRT `version` and its metadata, and return the command that builds it."""
     _check_request(onnx, output, nms)
     target = Target.parse(version)
@@ -75,7 +86,7 @@ def prepare_command(onnx: Path, output: Path, version: str, request: ProfileRequ
     require_writable(lowered_path, onnx)
     model, metadata = read_artifact(onnx)
     shapes = request.resolve(metadata)
-    lowered, metadata = lower(model, metadata, target, nms)
+    lowered, metadata = lower(model, metadata, target, nms, metadata.nms.changed(conf, multi_label))
     metadata = replace(metadata, engine=EngineInfo(str(target), shapes, tf32, onnx.name))
     # An engine that is already here keeps its own metadata.
     sidecar = lowered_path.with_suffix(".json") if output.exists() else sidecar_of(output)

@@ -15,7 +15,7 @@ from detbake.core.files import PathLike
 from detbake.core.resources import usable_cores
 from detbake.core.spec import Color, Device, SizeLike, require_choice, require_score
 from detbake.deploy.engine_files import is_engine
-from detbake.deploy.runner import Prepared, Runner
+from detbake.deploy.runner import Prepared, Request, Runner
 from detbake.images.reading import Picture, is_on_gpu
 from detbake.plugins.reference import NmsOutputs
 
@@ -26,8 +26,9 @@ _Item = tuple[str | None, Prepared]
 class Detector:
     """Runs an exported ONNX file or an engine. Threads may share one.
 
-    `conf` replaces the exported score threshold. `size` and `batch` choose among those that a dynamic artifact takes.
-    `device` "auto" takes CUDA where it works. `metadata` is the JSON or ONNX file of an engine that trtexec built.
+    `conf` and `multi_label` replace the exported settings. `size` and `batch` choose among those that a dynamic
+    artifact takes. `device` "auto" takes CUDA where it works.
+    `metadata` is the JSON or ONNX file of an engine that trtexec built.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Detector:
         artifact: PathLike,
         *,
         conf: float | None = None,
+        multi_label: bool | None = None,
         size: SizeLike | None = None,
         batch: int | None = None,
         device: Device = "auto",
@@ -44,7 +46,7 @@ class Detector:
         if conf is not None:
             require_score("conf", conf)
         path, metadata_file = Path(artifact), None if metadata is None else Path(metadata)
-        self._use(_open_runner(path, metadata_file, device, conf, size, batch), conf)
+        self._use(_open_runner(path, metadata_file, device, Request(conf, multi_label, size, batch)), conf)
 
     @classmethod
     def from_runner(cls, runner: Runner) -> "Detector":
@@ -129,21 +131,19 @@ class Detector:
         ]
 
 
-def _open_runner(
-    path: Path, metadata: Path | None, device: Device, conf: float | None, size: SizeLike | None, batch: int | None
-) -> Runner:
+def _open_runner(path: Path, metadata: Path | None, device: Device, request: Request) -> Runner:
     """Each runtime is imported only when it is used."""
     if is_engine(path):
         from detbake.deploy.engine_runner import open_engine
 
         if device == "cpu":
             raise InputError(f"{path} is an engine, which cannot run on the CPU; use its ONNX file")
-        return open_engine(path, metadata, conf, size, batch)
+        return open_engine(path, metadata, request)
     from detbake.deploy.onnx_runner import OnnxRunner
 
     if metadata is not None:
         raise InputError(f"--metadata is for engines, whose names end in .engine, .plan or .trt; got {path}")
-    return OnnxRunner(path, device, conf, size, batch)
+    return OnnxRunner(path, device, request)
 
 
 def _source_of(picture: Picture) -> str | None:

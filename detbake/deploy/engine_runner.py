@@ -1,5 +1,6 @@
 """Opening an engine for `Detector`, and saying exactly why one cannot be used."""
 
+import shlex
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,21 +10,21 @@ import numpy as np
 
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.metadata import EngineInfo, Metadata, ShapeProfile
-from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES, SizeLike
+from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES, NmsSettings
 from detbake.deploy.engine_files import read_engine, rebuild_advice
 from detbake.deploy.gpu.driver import Gpu
 from detbake.deploy.gpu.network import Layout
 from detbake.deploy.gpu.pipeline import GpuRunner
-from detbake.deploy.runner import batch_size, input_size
+from detbake.deploy.runner import Request, batch_size, input_size
 from detbake.deploy.tensorrt_api import LoadedEngine, TensorRT, load_tensorrt
 
 
-def open_engine(
-    path: Path, metadata_file: Path | None, conf: float | None, size: SizeLike | None, batch: int | None
-) -> GpuRunner:
+def open_engine(path: Path, metadata_file: Path | None, request: Request) -> GpuRunner:
     plan, metadata = read_engine(path, metadata_file)
     advice = rebuild_advice(path, metadata)
-    metadata = _with_threshold(metadata, conf, path)
+    metadata, settings = request.settle(metadata)
+    if settings is not None:
+        raise _other_nms_needed(path, metadata, settings)
     maker = _maker_of(plan, metadata, path, advice)
     tensorrt = load_tensorrt(rtx=maker.is_rtx if maker else None)
     if maker and (maker.is_rtx, maker.version[:2]) != (tensorrt.is_rtx, tensorrt.version[:2]):
@@ -37,22 +38,29 @@ def open_engine(
             engine = _load(tensorrt, plan, metadata, gpu, path, advice)
             metadata = with_engine_shapes(metadata, engine.tensors, engine.input_range, path, str(tensorrt))
         assert metadata.engine is not None
-        batches = {metadata.engine.profile.min[0], batch_size(metadata, batch)}
-        return GpuRunner(gpu, engine.bind, metadata, input_size(metadata, size), sorted(batches), str(tensorrt))
+        batches = {metadata.engine.profile.min[0], batch_size(metadata, request.batch)}
+        return GpuRunner(gpu, engine.bind, metadata, input_size(metadata, request.size), sorted(batches), str(tensorrt))
     except BaseException:
         gpu.close()
         raise
 
 
-def _with_threshold(metadata: Metadata, conf: float | None, path: Path) -> Metadata:
-    if conf is None or conf >= metadata.nms.conf:
-        return metadata
-    if metadata.nms_form == "none":
-        return replace(metadata, nms=replace(metadata.nms, conf=conf))
-    raise InputError(
-        f"{path} has the threshold {metadata.nms.conf:g} built in, and cannot go down to {conf:g}. Make one that can "
-        f"with: detbake export {metadata.origin.checkpoint} -o {path.name} --conf {conf:g}"
-    )
+def _other_nms_needed(path: Path, metadata: Metadata, settings: NmsSettings) -> InputError:
+    built, onnx = metadata.nms, metadata.engine.onnx if metadata.engine else "MODEL.onnx"
+    labels = "--multi-label" if settings.multi_label else "--best-class"
+    command = [
+        "detbake",
+        "build",
+        onnx,
+        "-o",
+        f"{path.stem}-{settings.conf:g}{path.suffix}",
+        "--conf",
+        f"{settings.conf:g}",
+    ]
+    too_high = f"has the threshold {built.conf:g} built in, and cannot go down to {settings.conf:g}"
+    problem = too_high if settings.conf < built.conf else f"was not built with {labels}"
+    command += [labels] * (settings.multi_label != built.multi_label)
+    return InputError(f"{path} {problem}. Build one that is fit with: {shlex.join(command)}")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Running an ONNX artifact on onnxruntime."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +9,8 @@ import onnxruntime as ort
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import read_input
 from detbake.core.metadata import METADATA_KEY, Metadata
-from detbake.core.spec import INPUT_NAME, Color, Device, SizeLike
-from detbake.deploy.runner import Prepared, batch_size, finish_outputs, input_size
+from detbake.core.spec import INPUT_NAME, Color, Device
+from detbake.deploy.runner import Prepared, Request, batch_size, finish_outputs, input_size
 from detbake.images.prepare import as_input, letterbox
 from detbake.images.reading import Picture, read_picture
 from detbake.plugins.reference import NmsOutputs
@@ -21,26 +20,17 @@ from detbake.plugins.session import open_session
 class OnnxRunner:
     depth = 1
 
-    def __init__(
-        self, path: Path, device: Device, conf: float | None, size: SizeLike | None, batch: int | None
-    ) -> None:
+    def __init__(self, path: Path, device: Device, request: Request) -> None:
         self._session, self.description = _open(read_input(path), path, device)
         text = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
-        self.metadata = Metadata.from_json(text, path) if text else _explain(path)
-        if conf is not None and conf < self.metadata.nms.conf:
-            self._lower_threshold(path, device, conf)
-        self.batch_size = batch_size(self.metadata, batch)
-        self._size = input_size(self.metadata, size)
+        self.metadata, settings = request.settle(Metadata.from_json(text, path) if text else _explain(path))
+        if settings is not None:
+            from detbake.plugins.artifact import read_artifact, with_nms  # onnx is slow to import and rarely needed
 
-    def _lower_threshold(self, path: Path, device: Device, conf: float) -> None:
-        from detbake.plugins.artifact import read_artifact, with_nms  # onnx is slow to import and rarely needed
-
-        settings = replace(self.metadata.nms, conf=conf)
-        if self.metadata.nms_form == "none":
-            self.metadata = replace(self.metadata, nms=settings)
-        else:
             model, self.metadata = with_nms(*read_artifact(path), self.metadata.nms_form, settings)
             self._session, self.description = _open(model.SerializeToString(), path, device)
+        self.batch_size = batch_size(self.metadata, request.batch)
+        self._size = input_size(self.metadata, request.size)
 
     def prepare(self, picture: Picture, color: Color | None) -> Prepared:
         return Prepared(*letterbox(read_picture(picture, color), self._size, self.metadata.preprocess))

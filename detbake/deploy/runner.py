@@ -1,7 +1,7 @@
 """What `Detector` needs of a runtime."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from detbake.core.errors import InputError
 from detbake.core.geometry import Placement
 from detbake.core.metadata import Metadata
-from detbake.core.spec import MAX_BATCH, Size, SizeLike, format_size, parse_size
+from detbake.core.spec import MAX_BATCH, NmsSettings, Size, SizeLike, format_size, parse_size
 from detbake.plugins.reference import NmsOutputs, efficient_nms
 
 
@@ -38,6 +38,27 @@ class Runner(Protocol):
         """Start a batch. The result waits for its outputs, which may have more rows than there were pictures."""
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Request:
+    """How a user wants an artifact run. None leaves a choice to the artifact."""
+
+    conf: float | None = None
+    multi_label: bool | None = None
+    size: SizeLike | None = None
+    batch: int | None = None
+
+    def settle(self, metadata: Metadata) -> tuple[Metadata, NmsSettings | None]:
+        """The metadata to run with, and the NMS that must be built into the graph first, if any.
+
+        A higher threshold needs none, since the results can be cut; nor does NMS that runs on the host.
+        """
+        lower = None if self.conf is None else min(self.conf, metadata.nms.conf)
+        settings = metadata.nms.changed(lower, self.multi_label)
+        if metadata.nms_form == "none" or settings == metadata.nms:
+            return replace(metadata, nms=settings), None
+        return metadata, settings
 
 
 def input_size(metadata: Metadata, requested: SizeLike | None) -> Size:

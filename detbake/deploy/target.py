@@ -8,7 +8,7 @@ import onnx
 
 from detbake.core.errors import InputError
 from detbake.core.metadata import Metadata
-from detbake.core.spec import NmsChoice, NmsForm
+from detbake.core.spec import NmsChoice, NmsForm, NmsSettings
 from detbake.plugins.artifact import with_nms
 from detbake.plugins.static_form import DEPTH
 
@@ -44,7 +44,9 @@ class Target:
         return {"plugin": self.has_plugin, "onnx": not self.is_rtx}.get(form, True)
 
 
-def lower(model: onnx.ModelProto, metadata: Metadata, target: Target, nms: NmsChoice) -> tuple[bytes, Metadata]:
+def lower(
+    model: onnx.ModelProto, metadata: Metadata, target: Target, nms: NmsChoice, settings: NmsSettings
+) -> tuple[bytes, Metadata]:
     """The serialised graph for `target`, with the NMS form that was asked for or, for "auto", one that it can build."""
     form = metadata.nms_form if nms == "auto" else nms
     if not target.can_build(form):
@@ -52,8 +54,8 @@ def lower(model: onnx.ModelProto, metadata: Metadata, target: Target, nms: NmsCh
             raise InputError(f"{target} cannot build the {form} form of NMS; use --nms static")
         log.info("%s cannot build the %s form of NMS, so the static form takes its place", target, form)
         form = "static"
-    if form != metadata.nms_form:
-        model, metadata = with_nms(model, metadata, form, metadata.nms)
+    if (form, settings) != (metadata.nms_form, metadata.nms):
+        model, metadata = with_nms(model, metadata, form, settings)
     if form == "plugin":
         # Parsers before 10.7 would build the function instead, and later ones do so whenever the plugin is not found.
         del model.functions[:]

@@ -9,7 +9,7 @@ import onnx
 import onnx_graphsurgeon as gs
 import torch
 
-from detbake.core.errors import CheckError
+from detbake.core.errors import CheckError, StageError
 from detbake.core.metadata import Metadata
 from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES, Precision, Size
 from detbake.export.int8.rules import check_quantization
@@ -48,7 +48,7 @@ def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, ph
     if metadata.precision == "int8":
         check_quantization(gs.import_onnx(exported), model.decoder.head_names)
     names = [*model.decoder.head_names, *CANDIDATE_NAMES]
-    session = cpu_session(_with_outputs(exported, names))
+    session = cpu_session(with_outputs(exported, names))
     probes = [probe_pictures(metadata.size) if photos is None else photos]
     if metadata.dynamic_size:  # a size that was not traced, with unequal changes so that swapped axes show
         probes.append(np.pad(probes[0], ((0, 0), (0, metadata.stride), (0, 2 * metadata.stride), (0, 0)), "symmetric"))
@@ -57,12 +57,12 @@ def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, ph
         *heads, boxes, scores = session.run(names, {INPUT_NAME: as_input(pictures[rows], metadata)})
         check_heads(heads, model, normalise(pictures[: len(rows)], metadata.preprocess), metadata.precision)
         # The last row is the one that an unrolled or mis-indexed batch gets wrong.
-        _check_decode([head[-1:] for head in heads], boxes[-1], scores[-1], model, pictures.shape[1:3])
+        check_decode([head[-1:] for head in heads], boxes[-1], scores[-1], model, pictures.shape[1:3])
     if metadata.nms_form != "none":
-        _check_nms(exported, boxes, scores, metadata)
+        check_nms(exported, boxes, scores, metadata)
 
 
-def _with_outputs(exported: onnx.ModelProto, names: list[str]) -> bytes:
+def with_outputs(exported: onnx.ModelProto, names: list[str]) -> bytes:
     """Protobuf merges concatenated messages, so the weights need no second copy."""
     present = {output.name for output in exported.graph.output}
     extra = onnx.ModelProto()
@@ -75,42 +75,48 @@ def check_heads(heads: list[np.ndarray], model: Model, pixels: np.ndarray, preci
     tolerance, kinds = HEAD_TOLERANCE[precision], len(model.decoder.map_kinds)
     references = [head.numpy() for head in model.network(torch.from_numpy(pixels))]
     # A level may be a single cell with no spread of its own, so that of all its kind is the floor.
-    floors = [_spread(np.concatenate([head.ravel() for head in references[kind::kinds]])) for kind in range(kinds)]
+    floors = [spread_of(np.concatenate([head.ravel() for head in references[kind::kinds]])) for kind in range(kinds)]
     for index, (name, head) in enumerate(zip(model.decoder.head_names, heads, strict=True)):
         expected = references[index][np.arange(len(head)) % len(pixels)]
         if head.shape != expected.shape:
-            raise CheckError(f"network check failed: {name} has shape {head.shape}, and {expected.shape} in PyTorch")
-        spread = max(_spread(expected), floors[index % kinds])
-        error = np.sqrt(np.mean(np.square(head - expected, dtype=np.float64))) / spread
+            raise StageError("network", f"{name} has shape {head.shape}, and {expected.shape} in PyTorch")
+        spread = max(spread_of(expected), floors[index % kinds])
+        error = rms(head - expected) / spread
         if not error <= tolerance:
-            raise CheckError(
-                f"network check failed: {name} differs from PyTorch by {error:.2g} of its spread, "
-                f"and {precision} allows {tolerance:g}"
+            raise StageError(
+                "network",
+                f"{name} differs from PyTorch by {error:.2g} of its spread, and {precision} allows {tolerance:g}",
             )
 
 
-def _spread(values: np.ndarray) -> float:
+def rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
+
+
+def spread_of(values: np.ndarray) -> float:
     """The floors are for heads that are all but constant."""
     return max(float(values.std()), 0.02 * float(np.abs(values).mean()), 1e-3)
 
 
-def _check_decode(heads: list[np.ndarray], boxes: np.ndarray, scores: np.ndarray, model: Model, size: Size) -> None:
+def check_decode(heads: list[np.ndarray], boxes: np.ndarray, scores: np.ndarray, model: Model, size: Size) -> None:
     """One picture's candidates against PyTorch's decode of every cell of the same heads."""
     all_boxes, all_scores = (v[0].numpy() for v in model.decoder.decode_all(list(map(torch.from_numpy, heads)), size))
     best, all_best = scores.max(axis=1), all_scores.max(axis=1)
     live = np.flatnonzero(~(best < 0))
     count = min(len(all_best), len(best), model.decoder.sure_cells(model.classes) or len(best))
     if not np.allclose(np.sort(best)[-count:], np.sort(all_best)[-count:], rtol=0, atol=_SCORE_TOLERANCE):
-        raise CheckError("decode check failed: the selected cells do not have PyTorch's best scores")
+        raise StageError("decode", "the selected cells do not have PyTorch's best scores")
     for row in live[np.linspace(0, len(live) - 1, 64).astype(int)]:
         slack = _BOX_TOLERANCE + 1e-4 * np.abs(boxes[row]).max()
         same_box = np.isclose(all_boxes, boxes[row], rtol=0, atol=slack).all(axis=1)
         same_scores = (np.abs(all_scores[same_box] - scores[row]) <= _SCORE_TOLERANCE) | (scores[row] < 0)
         if not same_scores.all(axis=1).any():
-            raise CheckError(f"decode check failed: no cell in PyTorch has box {boxes[row].tolist()} with its scores")
+            raise StageError(
+                "decode", f"no cell in PyTorch has the box {boxes[row].astype(float).round(1).tolist()} and its scores"
+            )
 
 
-def _check_nms(exported: onnx.ModelProto, boxes: np.ndarray, scores: np.ndarray, metadata: Metadata) -> None:
+def check_nms(exported: onnx.ModelProto, boxes: np.ndarray, scores: np.ndarray, metadata: Metadata) -> None:
     """The file's own NMS nodes against the reference, on clusters of boxes with scores around the threshold."""
     graph = gs.import_onnx(exported)
     tensors = graph.tensors()
@@ -122,7 +128,7 @@ def _check_nms(exported: onnx.ModelProto, boxes: np.ndarray, scores: np.ndarray,
     expected = efficient_nms(*crowd, metadata.nms, metadata.nms.candidate_cap(metadata.nms_form))
     for name, ours, theirs in zip(OUTPUT_NAMES, got, expected, strict=True):
         if not np.array_equal(ours, theirs):
-            raise CheckError(f"NMS check failed: {name} differs from the reference")
+            raise StageError("NMS", f"{name} differs from the reference")
 
 
 def _crowd(

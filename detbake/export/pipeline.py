@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import onnx
 import torch
 
 from detbake import __version__
@@ -34,11 +35,11 @@ from detbake.export.check import check_export
 from detbake.export.photos import Photos
 from detbake.export.precision import lower_precision
 from detbake.export.tracing import trace_decode, trace_network
+from detbake.labels.names import read_names
 from detbake.models.custom import CustomModel
 from detbake.models.hubs import locate
 from detbake.models.loading import load_checkpoint
 from detbake.models.model import Model
-from detbake.models.names import read_names
 from detbake.plugins.attach import settle_rule
 
 log = logging.getLogger(__name__)
@@ -151,3 +152,8 @@ def _check_precision(precision: Precision, calib: PathLike | None, has_budget: b
         raise InputError("--calib has no effect on fp32; add --precision int8, or fp16")
     if has_budget and precision != "int8":
         raise InputError("--min-agreement and --min-int8 apply only to --precision int8")
+
+
+def float_graph(model: Model, metadata: Metadata) -> onnx.ModelProto:
+    """The FP32 artifact, unchecked."""
+    return assemble(trace_network(model, metadata), trace_decode(model, metadata), metadata)

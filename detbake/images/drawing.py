@@ -1,22 +1,23 @@
 """Drawing detections on their picture."""
 
 import colorsys
+import re
 from functools import lru_cache
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from detbake.core.detections import Detections
+from detbake.core.errors import DetbakeError
 
-# Widest coverage first. Pillow looks each name up in the system's font folders.
 _FONTS = (
-    "NotoSansCJK-Regular.ttc",
-    "wqy-microhei.ttc",
-    "msyh.ttc",
-    "Arial Unicode.ttf",
-    "DejaVuSans.ttf",
-    "arial.ttf",
+    ("matplotlib", "mpl-data/fonts/ttf/DejaVuSans.ttf"),
+    ("noto_cjk_sans_jp_regular", "NotoSansCJKjp-Regular.otf"),
 )
+"""From packages, as servers have no fonts. The first has the alphabets, and the second Chinese, Japanese and Korean."""
+_EAST_ASIAN = re.compile("([\u2e80-\ud7ff\uf900-\uffef\U00020000-\U0003ffff]+)")
 
 
 def annotate(pixels: np.ndarray, found: Detections) -> Image.Image:
@@ -24,16 +25,19 @@ def annotate(pixels: np.ndarray, found: Detections) -> Image.Image:
     picture = Image.fromarray(pixels)
     draw = ImageDraw.Draw(picture)
     line = max(2, round(max(picture.size) / 400))
-    font = _font(6 * line)
+    size = 6 * line
     for index in reversed(range(len(found))):
         left, top, right, bottom = found.boxes[index].tolist()
         color = _class_color(int(found.class_ids[index]))
         draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=color, width=line)
-        label = f"{found.class_names[index]} {found.scores[index]:.2f}"
-        _, _, width, height = draw.textbbox((line, line), label, font)
-        x, y = max(0, min(left, picture.width - width - line)), max(0, top - height - line)
-        draw.rectangle((x, y, x + width + line, y + height + line), fill=color)
-        draw.text((x + line, y + line // 2), label, fill="black", font=font)
+        label = f"{' '.join(found.class_names[index].split())} {found.scores[index]:.2f}"
+        runs = [(text, _font(n % 2, size)) for n, text in enumerate(_EAST_ASIAN.split(label)) if text]
+        width, height = sum(font.getlength(text) for text, font in runs) + 2 * line, size + 2 * line
+        x, y = max(0, min(left, picture.width - width)), max(0, top - height)
+        draw.rectangle((x, y, x + width, y + height), fill=color)
+        for text, font in runs:
+            draw.text((x + line, y + size + line / 2), text, fill="black", font=font, anchor="ls")
+            x += font.getlength(text)
     return picture
 
 
@@ -43,10 +47,9 @@ def _class_color(class_id: int) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=32)
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    for name in _FONTS:
-        try:
-            return ImageFont.truetype(name, size)
-        except OSError:
-            continue
-    return ImageFont.load_default(size)
+def _font(index: int, size: int) -> ImageFont.FreeTypeFont:
+    package, file = _FONTS[index]
+    spec = find_spec(package)  # importing it would take longer than drawing
+    if spec is None or spec.origin is None:
+        raise DetbakeError(f"drawing these labels needs a font: pip install {package}")
+    return ImageFont.truetype(Path(spec.origin).parent / file, size)

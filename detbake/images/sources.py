@@ -1,6 +1,7 @@
 """Finding the pictures that a path stands for."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from detbake.core.errors import InputError
@@ -9,7 +10,13 @@ PICTURE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp",
 
 
 def list_pictures(source: Path) -> list[Path]:
-    """The file itself, or a folder's pictures at any depth, sorted. Hidden files and folders are passed over."""
+    if not (pictures := list_files(source, PICTURE_SUFFIXES)):
+        raise InputError(f"{source} holds no pictures ({' '.join(sorted(PICTURE_SUFFIXES))})")
+    return pictures
+
+
+def list_files(source: Path, suffixes: Collection[str]) -> list[Path]:
+    """The file itself, or a folder's files of these kinds at any depth, sorted. Hidden ones are passed over."""
     if not source.exists():
         raise InputError(f"{source} does not exist")
     if not source.is_dir():
@@ -18,10 +25,7 @@ def list_pictures(source: Path) -> list[Path]:
     for folder, subfolders, names in os.walk(source, onerror=_refuse):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
         found += [Path(folder, name) for name in names if not name.startswith(".")]
-    pictures = sorted(path for path in found if path.suffix.lower() in PICTURE_SUFFIXES)
-    if not pictures:
-        raise InputError(f"{source} holds no pictures ({' '.join(sorted(PICTURE_SUFFIXES))})")
-    return pictures
+    return sorted(path for path in found if path.suffix.lower() in suffixes)
 
 
 def _refuse(error: OSError) -> None:

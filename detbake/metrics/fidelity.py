@@ -12,6 +12,9 @@ from detbake.metrics.average_precision import average_precision
 FLOOR = 0.001
 """The score threshold at which both models must have been run."""
 USUAL_THRESHOLD = 0.25
+MOST_DRIFT = 0.03
+LEAST_RECALL = 0.85
+"""Scores that straddle the threshold cost even a good INT8 model some 5% of its detections, and gain it as many."""
 _FOLDS = 8
 
 
@@ -38,14 +41,33 @@ def measure_fidelity(reference: Sequence[Detections], found: Sequence[Detections
     )
 
 
+def shortfalls(fidelity: Fidelity, min_agreement: float, leeway: float = 0) -> list[str]:
+    """Agreement sees only ranking, so the scores' level has gates of its own. Each allows for a small sample."""
+    sample = fidelity.detections**0.5
+    faults = {
+        f"agreement is under {min_agreement:g}": fidelity.agreement + leeway < min_agreement,
+        f"scores drift by over {MOST_DRIFT}": abs(fidelity.score_drift) > MOST_DRIFT + 0.1 / sample,
+        f"recall at the threshold is under {LEAST_RECALL:.0%}": fidelity.recall < LEAST_RECALL - 0.5 / sample,
+    }
+    return [fault for fault, applies in faults.items() if applies]
+
+
 def match(reference: Detections, found: Detections, min_iou: float = 0.5) -> np.ndarray:
     """For each of the reference's detections, best first, the free one of its class that overlaps it most, or -1."""
-    overlaps = box_iou(reference.boxes, found.boxes) * (reference.class_ids[:, None] == found.class_ids)
-    partners = np.full(len(reference), -1)
-    for index, row in enumerate(overlaps):
-        if row.size and row.max() >= min_iou:
-            partners[index] = row.argmax()
-            overlaps[:, partners[index]] = 0
+    same_class = reference.class_ids[:, None] == found.class_ids
+    # Clipping can leave a box without area, or two alike, so equal boxes overlap fully and scores break ties.
+    is_equal = np.abs(reference.boxes[:, None] - found.boxes).max(axis=2) < 0.1
+    overlaps = np.maximum(box_iou(reference.boxes, found.boxes), is_equal)
+    return pair_off((overlaps - 1e-3 * np.abs(reference.scores[:, None] - found.scores)) * same_class, min_iou)
+
+
+def pair_off(overlaps: np.ndarray, least: float) -> np.ndarray:
+    """For each row in turn, the free column where it is highest, or -1 if that is under `least`."""
+    partners, free = np.full(len(overlaps), -1), np.ones(overlaps.shape[1], bool)
+    for index in np.flatnonzero((overlaps >= least).any(axis=1)):
+        row = overlaps[index] * free
+        if row[best := row.argmax()] >= least:
+            partners[index], free[best] = best, False
     return partners
 
 

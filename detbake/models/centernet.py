@@ -147,7 +147,8 @@ def _merge_into(maps: list[Tensor], merges: nn.ModuleList) -> list[Tensor]:
 
 
 def _aggregate(m: Any, x: Tensor) -> Tensor:
-    maps, results = m.body(x), []
+    maps = m.body(x)
+    results: list[Tensor] = []
     for merges in m.rounds:
         start = -len(merges) - 1
         maps[start:] = _merge_into(maps[start:], merges)

@@ -54,10 +54,10 @@ def build_layers(sections: list[Section], image: Shape) -> list[Layer]:
         for key in _REFUSED_OPTIONS:
             if section.options.get(key, "0") not in ("0", "none") or key == "share_index" in section.options:
                 raise section.error(f"the option {key} is not read")
-        key = {"route": "layers", "shortcut": "from", "sam": "from", "scale_channels": "from"}.get(section.kind)
-        named = [n + index * (n < 0) for n in section.numbers(key, int)] if key else []
+        link = {"route": "layers", "shortcut": "from", "sam": "from", "scale_channels": "from"}.get(section.kind)
+        named = [n + index * (n < 0) for n in section.numbers(link, int)] if link else []
         if not all(0 <= source < index for source in named):
-            raise section.error(f"{key} must name earlier layers, and this is layer {index}")
+            raise section.error(f"{link} must name earlier layers, and this is layer {index}")
         sources = named if section.kind == "route" else [index - 1, *named]
         with torch.device("meta"):
             module, shape = _BUILDERS[section.kind](section, *(layers[n].shape if n >= 0 else image for n in sources))

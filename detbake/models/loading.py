@@ -14,6 +14,7 @@ from torch import nn
 from detbake.core.errors import InputError
 from detbake.core.files import PathLike, file_sha256
 from detbake.core.spec import Size
+from detbake.labels.names import ordered_names
 from detbake.models import custom, darknet, onnx_families
 from detbake.models.checkpoint import Checkpoint, read_checkpoint
 from detbake.models.custom import CustomModel
@@ -22,7 +23,6 @@ from detbake.models.decode import GridDecoder
 from detbake.models.families import FAMILIES, choose_family
 from detbake.models.hubs import Located, locate
 from detbake.models.model import LoadedCheckpoint, Model
-from detbake.models.names import ordered_names
 from detbake.models.pdparams import read_pdparams
 from detbake.models.unpickle import unpickle, unpickle_trusted
 

@@ -14,11 +14,11 @@ import yaml
 from torch import Tensor, nn
 
 from detbake.core.errors import InputError
-from detbake.core.spec import Size
+from detbake.core.spec import Size, parse_size
+from detbake.labels.names import ordered_names
 from detbake.models import yolov5, yolov8, yolox
 from detbake.models.decode import as_anchors, by_value
 from detbake.models.model import LoadedCheckpoint, Model
-from detbake.models.names import ordered_names
 from detbake.models.onnx_heads import ForeignGraph, OnnxNetwork, Pick, with_heads
 from detbake.models.weights import YOLO_PARTS
 
@@ -40,7 +40,7 @@ class _Reading:
 def load(path: Path, family: str | None) -> LoadedCheckpoint:
     foreign = ForeignGraph(path)
     recorded = {key: _parsed(foreign.properties.get(key)) for key in ("imgsz", "names", "end2end")}
-    size = foreign.size or tuple(map(int, recorded["imgsz"] or (640, 640)))
+    size = foreign.size or parse_size("x".join(recorded["imgsz"] or ["640"]), 1)
     maps, tables = foreign.probe(size)
     widths = sorted({head.shape[3] for head in maps}, reverse=True)
     levels = [[index for index, head in enumerate(maps) if head.shape[3] == width] for width in widths]

@@ -14,9 +14,8 @@ _DENSE_PATH_BELOW = 0.0071
 """Under 0.007 the plugin sorts every score, and counts rejected rows once the real ones run out."""
 
 
-def plugin_nms(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, rows: int, settings: NmsSettings) -> list[gs.Tensor]:
-    """Takes boxes [B, rows, 4], and scores [B, rows, C] with one live score a row."""
-    fields = {
+def plugin_fields(settings: NmsSettings) -> dict[str, float | int | str]:
+    return {
         # The creator rejects an integer where it expects a float, and remembers fields that are left out.
         "score_threshold": float(settings.conf),
         "iou_threshold": float(settings.iou),
@@ -29,6 +28,11 @@ def plugin_nms(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, rows: int, setti
         # Without this, the parser quietly builds the function instead of the plugin.
         "plugin_namespace": "",
     }
+
+
+def plugin_nms(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, rows: int, settings: NmsSettings) -> list[gs.Tensor]:
+    """Takes boxes [B, rows, 4], and scores [B, rows, C] with one live score a row."""
+    fields = plugin_fields(settings)
     node = b.node(PLUGIN_NAME, (boxes, scores), 4, fields)
     node.domain = PLUGIN_DOMAIN
     b.graph.functions = [_stand_in(b.graph.opset, rows, settings, list(fields))]

@@ -21,9 +21,8 @@ def efficient_nms(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, 
     kept_scores, kept_classes = np.zeros(rows, np.float32), np.zeros(rows, np.int32)
     for image, (image_boxes, image_scores) in enumerate(zip(boxes, scores, strict=True)):
         cells, classes = ranked_pairs(image_scores, settings, cap)
-        grown = image_boxes[cells] + LAST_PIXEL * settings.inclusive
-        ordered = np.sort(grown.reshape(-1, 2, 2), axis=1).reshape(-1, 4)  # flipped corners count by their extent
-        groups, final = classes * (not settings.agnostic), image_scores[cells, classes]
+        grown, ordered, groups = _contest(image_boxes[cells], classes, settings)
+        final = image_scores[cells, classes]
         if settings.rule == "matrix":
             final = final * _decay(ordered, groups, settings.inclusive)
             kept = np.argsort(-final, kind="stable")[: np.count_nonzero(final >= np.float32(settings.conf))]
@@ -34,6 +33,26 @@ def efficient_nms(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, 
         kept_boxes[image, :count] = grown[kept] - LAST_PIXEL * settings.inclusive
         kept_scores[image, :count], kept_classes[image, :count] = final[kept], classes[kept]
     return counts, kept_boxes, kept_scores, kept_classes
+
+
+def rounds_needed(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, cap: int, most: int) -> int:
+    """How many rounds the static form takes to settle one image's `boxes` [N, 4] and `scores` [N, C], up to `most`."""
+    cells, classes = ranked_pairs(scores, settings, cap)
+    _, ordered, groups = _contest(boxes[cells], classes, settings)
+    overlaps = overlap(ordered, ordered, settings) >= np.float32(settings.iou)
+    better, worse = np.nonzero(np.triu(overlaps & (groups[:, None] == groups), 1))
+    keep = np.ones(len(cells), bool)
+    for rounds in range(most):
+        keep, before = np.bincount(worse[keep[better]], minlength=len(keep)) == 0, keep
+        if np.array_equal(keep, before):
+            return rounds
+    return most
+
+
+def _contest(boxes: np.ndarray, classes: np.ndarray, settings: NmsSettings) -> tuple[np.ndarray, ...]:
+    """The boxes as NMS sees them, the same with flipped corners put in order, and the group that each competes in."""
+    grown = boxes + LAST_PIXEL * settings.inclusive
+    return grown, np.sort(grown.reshape(-1, 2, 2), axis=1).reshape(-1, 4), classes * (not settings.agnostic)
 
 
 def ranked_pairs(scores: np.ndarray, settings: NmsSettings, cap: int) -> tuple[np.ndarray, np.ndarray]:

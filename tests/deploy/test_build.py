@@ -95,6 +95,17 @@ def test_a_graph_that_fails_on_part_of_the_profile_is_refused(rtx, exported, tmp
         build_engine(tmp_path / "a.onnx", tmp_path / "a.engine", min_size=64)
 
 
+def test_eval_names_the_command_for_an_engine_that_is_fit(rtx, exported, labelled_shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my model.onnx").write_bytes(exported().read_bytes())
+    build_engine("my model.onnx", "a.engine")
+    done = run("eval", "a.engine", "--data", labelled_shapes()["yolo"], "--best-class")
+    assert (done.exit_code, "threshold 0.25 built in" in done.stderr) == (2, True)
+    assert run(*shlex.split(done.stderr.partition("with: detbake ")[2])).exit_code == 0
+    settings = read_engine(tmp_path / "a-0.001.engine")[1].nms
+    assert (settings.conf, settings.multi_label) == (0.001, False)
+
+
 def test_a_form_that_was_asked_for_is_never_swapped(rtx, exported, tmp_path):
     with pytest.raises(InputError, match="cannot build the plugin form"):
         build_engine(exported(), tmp_path / "a.engine", nms="plugin")

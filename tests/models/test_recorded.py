@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from detbake import Detector, InputError, export_onnx
+from detbake import Detector, InputError, export_onnx, validate
 from detbake.models.loading import load_checkpoint
 from tests.support import recorded
 from tests.support.compare import assert_same, columns, count_matches
@@ -21,6 +21,16 @@ def test_finds_what_upstream_found(name, recorded_model, exported):
     # Another OpenCV rounds some pixels the other way, and PP-YOLO's extra pixel is one of the original's.
     matched = count_matches(expected[1], resized, pixels=0.5, score=0.01)
     assert matched >= 0.9 * max(len(expected[1][1]), len(resized[1])) >= 10
+
+
+@pytest.mark.parametrize("name", ["yolov1-tiny", "yolov4-csp-like", "ppyolo-r18", "fcos-original", "centernet-res18"])
+def test_validate_passes_each_kind_of_resize_and_suppression(name, recorded_model, exported, shapes, tmp_path):
+    case, conf = recorded.CASES[name], recorded.read_record(name)["conf"]
+    for picture in sorted(shapes.iterdir())[:3]:
+        (tmp_path / picture.name).symlink_to(picture)
+    file = exported(recorded_model(name), size=case.size, conf=conf, **case.options)
+    result = validate(recorded_model(name), file, images=tmp_path)
+    assert result.passed, result.verdict
 
 
 def _decoder(**changes):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from detbake.core.detections import Detections
-from detbake.core.metadata import Fidelity
 from detbake.core.spec import MAX_CANDIDATES, PIXELS
 from detbake.export.photos import Photos
 from detbake.images.prepare import normalise
@@ -18,9 +17,6 @@ from detbake.plugins.artifact import to_onnx
 from detbake.plugins.reference import efficient_nms
 from detbake.plugins.session import open_session
 
-MOST_DRIFT = 0.03
-LEAST_RECALL = 0.85
-"""Scores that straddle the threshold cost even a good INT8 model some 5% of its detections, and gain it as many."""
 _MOST_SHIFT = 0.5
 """In logits. A larger loss of confidence is damage, which the gates should see."""
 
@@ -61,14 +57,3 @@ def confidence_shift(reference: Network, quantized: Network, photos: Photos) -> 
         lost += float((expected[matters] - got[matters]).sum())
         regained += float((higher[matters] - got[matters]).sum()) / probe
     return float(np.clip(lost / regained, -_MOST_SHIFT, _MOST_SHIFT))
-
-
-def shortfalls(fidelity: Fidelity, min_agreement: float) -> list[str]:
-    """Agreement sees only ranking, so the scores' level has gates of its own. Each allows for a small sample."""
-    sample = fidelity.detections**0.5
-    faults = {
-        f"agreement is under {min_agreement:g}": fidelity.agreement < min_agreement,
-        f"scores drift by over {MOST_DRIFT}": abs(fidelity.score_drift) > MOST_DRIFT + 0.1 / sample,
-        f"recall at the threshold is under {LEAST_RECALL:.0%}": fidelity.recall < LEAST_RECALL - 0.5 / sample,
-    }
-    return [fault for fault, applies in faults.items() if applies]

@@ -12,11 +12,11 @@ from detbake.core.spec import Int8Budget
 from detbake.export.half import HalfPlan
 from detbake.export.int8.calibration import Calibration, calibrate
 from detbake.export.int8.fallback import choose_float_layers
-from detbake.export.int8.judge import Network, confidence_shift, shortfalls
+from detbake.export.int8.judge import Network, confidence_shift
 from detbake.export.int8.layout import count_boundaries, scale_groups
 from detbake.export.int8.rewrite import shift_heads, to_int8
 from detbake.export.photos import Photos
-from detbake.metrics.fidelity import deployed_threshold, measure_fidelity
+from detbake.metrics.fidelity import deployed_threshold, measure_fidelity, shortfalls
 from detbake.models.decode import Decoder
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
 import pytest
 
 from detbake import InputError
-from detbake.models.names import read_names
+from detbake.labels.names import read_names
 
 
 @pytest.mark.parametrize(

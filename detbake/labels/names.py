@@ -12,16 +12,20 @@ from detbake.core.files import read_text
 
 def read_names(path: Path) -> tuple[str, ...]:
     """A text file with one name a line, or YAML or JSON holding a list or a map, by itself or under `names`."""
-    text = read_text(path)
     if path.suffix.lower() not in (".yaml", ".yml", ".json"):
-        lines = (line.strip() for line in text.splitlines())
+        lines = (line.strip() for line in read_text(path).splitlines())
         return tuple(line for line in lines if line and not line.startswith("#"))
-    try:
-        # The base loader keeps every value as text, so that a class named "no" or "010" stays that.
-        contents = json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, json.JSONDecodeError) as error:
-        raise InputError(f"cannot parse {path}: {' '.join(str(error).split())}") from error
+    contents = read_yaml(path)
     return ordered_names(contents.get("names", contents) if isinstance(contents, dict) else contents, path)
+
+
+def read_yaml(path: Path) -> Any:
+    """Or JSON. YAML's values all stay text, so that a class named "no" or "010" stays that."""
+    text = read_text(path)
+    try:
+        return json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"cannot parse {path}: {' '.join(str(error).split())}") from error
 
 
 def ordered_names(names: Any, source: object) -> tuple[str, ...]:

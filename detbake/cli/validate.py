@@ -1,0 +1,82 @@
+"""`detbake validate`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from detbake.cli.options import (
+    CfgOption,
+    DeviceOption,
+    FamilyOption,
+    JsonOption,
+    MetadataOption,
+    ReportOption,
+    TrustOption,
+)
+from detbake.cli.terminal import print_table
+from detbake.core.files import as_json, require_distinct, write_together
+from detbake.core.spec import DEFAULT_MIN_AGREEMENT
+
+if TYPE_CHECKING:
+    from detbake.validation.results import Validation
+
+
+def validate(
+    checkpoint: Annotated[str, Argument(help="What the artifacts were exported from.")],
+    artifacts: Annotated[list[Path], Argument(help="ONNX files and engines, in any order.")],
+    images: Annotated[Path | None, Option(help="A folder of photos. They need no labels.")] = None,
+    data: Annotated[Path | None, Option(help="Labels, as for eval, which add mAP and precision-recall curves.")] = None,
+    layers: Annotated[bool, Option("--layers", help="Find the first tensor that diverges in each ONNX file.")] = False,
+    min_agreement: Annotated[float, Option(help="The least that INT8 must reach.")] = DEFAULT_MIN_AGREEMENT,
+    report: ReportOption = None,
+    json_file: JsonOption = None,
+    family: FamilyOption = None,
+    cfg: CfgOption = None,
+    trust_checkpoint: TrustOption = False,
+    device: DeviceOption = "auto",
+    metadata: MetadataOption = None,
+) -> None:
+    """Check that each artifact finds what PyTorch finds, and name the stage where it does not.
+
+    \b
+    detbake validate best.pt best.onnx best.engine --images photos/ --report report.html
+    detbake validate best.pt int8.onnx --images photos/ --layers
+    """
+    from detbake.deploy.engine_files import sidecar_of
+    from detbake.images.sources import list_pictures
+    from detbake.validation import chain
+
+    inputs = [Path(checkpoint), *artifacts, *map(sidecar_of, artifacts), data, metadata, Path(cfg) if cfg else None]
+    require_distinct([report, json_file], [*inputs, *(list_pictures(images) if images else ())])
+    result = chain.validate(
+        checkpoint,
+        *artifacts,
+        images=images,
+        data=data,
+        layers=layers,
+        min_agreement=min_agreement,
+        family=family,
+        cfg=cfg,
+        trust_checkpoint=trust_checkpoint,
+        device=device,
+        metadata=metadata,
+    )
+    _print(result)
+    files = {json_file: as_json(result.to_dict())} if json_file else {}
+    if report:
+        from detbake.report.pages import validation_page
+
+        files[report] = validation_page(result, device, metadata)
+    write_together(files)
+    if not result.passed:
+        raise Exit(1)
+
+
+def _print(result: "Validation") -> None:
+    rows = [link.cells() for link in result.links]
+    print_table(list(rows[0]), [list(row.values()) for row in rows])
+    for link in result.links:
+        for remark in link.remarks():
+            print(f"{link.artifact.name}: {remark}")
+    print(f"\n{result.verdict}")

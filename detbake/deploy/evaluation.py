@@ -1,0 +1,89 @@
+"""`evaluate`: COCO mAP of an artifact, through the `Detector` that users deploy."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detbake.core.detections import Detections
+from detbake.core.errors import InputError
+from detbake.core.files import PathLike
+from detbake.core.metadata import Metadata
+from detbake.core.progress import track
+from detbake.core.spec import Device, SizeLike
+from detbake.deploy.detector import Detector
+from detbake.deploy.engine_files import is_engine, read_engine
+from detbake.labels.dataset import Dataset
+from detbake.labels.names import read_names
+from detbake.labels.reading import read_dataset
+from detbake.metrics.accuracy import Accuracy, coco_results, measure_accuracy
+from detbake.metrics.fidelity import FLOOR
+
+FAIR_THRESHOLD = 0.01
+"""The highest that any family's authors evaluate at. An engine's own threshold is accepted up to this."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    accuracy: Accuracy
+    metadata: Metadata
+    """With the NMS settings that were used."""
+    runtime: str
+    dataset: Dataset = field(repr=False)
+    found: list[Detections] = field(repr=False)
+    categories: np.ndarray = field(repr=False)
+
+    @property
+    def protocol(self) -> str:
+        return (
+            f"COCO AP50-95 of the 100 best detections for each class and photo; {len(self.found)} photos, labelled in "
+            f"{self.dataset.description}; {self.metadata.precision}, {self.metadata.nms.describe()}"
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `eval --json` writes."""
+        figures = {name: value for name, value in asdict(self.accuracy).items() if name != "curves"}
+        protocol = {"labels": self.dataset.description, "photos": len(self.found), "runtime": self.runtime}
+        return figures | {"protocol": protocol | {"precision": self.metadata.precision, **asdict(self.metadata.nms)}}
+
+    def coco_results(self) -> list[dict[str, Any]]:
+        return coco_results(self.dataset, self.found, self.categories)
+
+
+def evaluate(
+    artifact: PathLike,
+    data: PathLike | Dataset,
+    *,
+    images: PathLike | None = None,
+    names: PathLike | Sequence[str] | None = None,
+    multi_label: bool | None = None,
+    size: SizeLike | None = None,
+    batch: int | None = None,
+    device: Device = "auto",
+    metadata: PathLike | None = None,
+) -> Evaluation:
+    """`data` is COCO's JSON, YOLO's data.yaml, or a folder of VOC's XML. The options are those of `detbake eval`."""
+    dataset = data if isinstance(data, Dataset) else read_dataset(Path(data), None if images is None else Path(images))
+    conf = FLOOR
+    if is_engine(Path(artifact)):
+        built = read_engine(Path(artifact), None if metadata is None else Path(metadata))[1]
+        conf = max(FLOOR, built.nms.conf) if built.nms.conf <= FAIR_THRESHOLD else FLOOR
+    options: dict[str, Any] = {"size": size, "batch": batch, "device": device, "metadata": metadata}
+    with Detector(artifact, conf=conf, multi_label=multi_label, **options) as detector:
+        categories = dataset.categories_for(_class_names(detector.metadata, names))
+        paths = [picture.path for picture in dataset.pictures]
+        found = list(track(detector.stream(paths), "Detecting", len(paths)))
+        accuracy = measure_accuracy(dataset, found, categories)
+        return Evaluation(accuracy, detector.metadata, detector.runtime, dataset, found, categories)
+
+
+def _class_names(metadata: Metadata, given: PathLike | Sequence[str] | None) -> Sequence[str]:
+    if given is None:
+        return metadata.class_names
+    names = read_names(Path(given)) if isinstance(given, str | os.PathLike) else given
+    if len(names) != len(metadata.class_names):
+        raise InputError(f"the model has {len(metadata.class_names)} classes, and --names gives {len(names)}")
+    return names

@@ -1,0 +1,93 @@
+"""What every label format is read into."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from detbake.core.errors import InputError
+from detbake.core.spec import Size
+
+
+class Label(NamedTuple):
+    box: tuple[float, float, float, float]
+    """Corners, in pixels or, where the picture says so, in fractions of its sides."""
+    category: int
+    """An index into the data set's names."""
+    is_ignored: bool = False
+    """A crowd or a difficult object: neither finding it nor missing it counts."""
+    area: float | None = None
+    """COCO's, which is that of the outline. It only decides the size class."""
+
+
+@dataclass(frozen=True)
+class LabelledPicture:
+    path: Path
+    id: int | str
+    labels: Sequence[Label]
+    size: Size | None = None
+    """As the labels record it."""
+    in_fractions: bool = False
+
+    def boxes(self, size: Size) -> np.ndarray:
+        """float64 [N, 4] corners in pixels, given the picture's real `size`."""
+        if self.size not in (None, size):
+            raise InputError(
+                f"{self.path} is {size[1]} wide and {size[0]} high, but its labels were made for {self.size[1]} by "
+                f"{self.size[0]}; it was resized, or labelled without its EXIF rotation"
+            )
+        boxes = np.array([label.box for label in self.labels], float).reshape(-1, 4)
+        return boxes * (size[::-1] * 2) if self.in_fractions else boxes
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: Path
+    description: str
+    """The format, and whatever was assumed about it."""
+    names: Sequence[str]
+    category_ids: Sequence[int | str]
+    """The format's own, one for each name."""
+    pictures: Sequence[LabelledPicture]
+
+    def categories_for(self, model_names: Sequence[str]) -> np.ndarray:
+        """For each of a model's classes, the category of the same name, or -1. Every labelled one must have a class."""
+        keys = [_key(name) for name in self.names]
+        used = {label.category for picture in self.pictures for label in picture.labels}
+        if not used:
+            raise InputError(f"{self.source} holds no labelled object")
+        if twice := [key for key, count in Counter(keys[index] for index in used).items() if count > 1]:
+            raise InputError(f"{self.source} has two categories named {twice[0]!r}")
+        # Tools leave unused categories behind, at times under the name of a used one.
+        index_of = {keys[index]: index for index in sorted(range(len(keys)), key=used.__contains__)}
+        categories = np.array([index_of.get(_key(name), -1) for name in model_names])
+        if absent := [self.names[index] for index in sorted(used - set(categories.tolist()))]:
+            raise InputError(
+                f"{self.source} has labels of {_listed(absent)}, which the model has no class for; its classes are "
+                f"{_listed(model_names)}. Classes are matched by name: give the model's, in its order, with --names"
+            )
+        return categories
+
+
+def numbers(values: Any, count: int, place: str) -> list[float]:
+    """`place` names the values in errors."""
+    try:
+        result = [float(value) for value in values]
+        if len(result) == count and all(map(math.isfinite, result)):
+            return result
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"{place}: expected {count} numbers; got {str(values)[:80]}")
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name.strip()).casefold()
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:6])) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

@@ -1,0 +1,95 @@
+"""Filling the templates."""
+
+import base64
+import io
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from detbake.core.detections import Detections
+from detbake.core.spec import Device
+from detbake.deploy.detector import Detector
+from detbake.deploy.engine_files import is_engine
+from detbake.deploy.evaluation import Evaluation
+from detbake.deploy.machine import describe_machine
+from detbake.deploy.timing import Timing, time_detectors
+from detbake.images.reading import read_picture
+from detbake.metrics.fidelity import match
+from detbake.report import plots
+from detbake.validation.comparison import TOLERANCES
+from detbake.validation.results import Link, Validation
+
+_WORST_PHOTOS = 4
+_PHOTO_SIDE = 720
+_MOST_BOXES = 60
+_TIMED_RUNS = 20
+
+
+@dataclass(frozen=True)
+class _Photo:
+    name: str
+    address: str
+    """A data: address."""
+    size: tuple[int, int]
+    sides: list[list[dict[str, Any]]]
+    """The reference's boxes and the artifact's, in pixels of the shown picture."""
+
+
+def validation_page(result: Validation, device: Device, metadata: Path | None) -> bytes:
+    photos = [_worst_photos(link) for link in result.links]
+    timings = [_time(link, device, metadata) for link in result.links]
+    return _render("validation.html", result=result, photos=photos, timings=timings, tolerances=TOLERANCES)
+
+
+def evaluation_page(artifact: Path, result: Evaluation) -> bytes:
+    return _render("evaluation.html", artifact=artifact, result=result)
+
+
+def _render(template: str, **values: Any) -> bytes:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("detbake", "report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters["percent"] = lambda value: "none" if value is None else f"{100 * value:.2f}"
+    page = environment.get_template(template).render(
+        plots=plots, machine=describe_machine(), today=date.today(), **values
+    )
+    return page.encode(errors="backslashreplace")
+
+
+def _time(link: Link, device: Device, metadata: Path | None) -> Timing | None:
+    if not link.found:
+        return None
+    options: dict[str, Any] = {"metadata": metadata} if is_engine(link.artifact) else {"device": device}
+    with Detector(link.artifact, **options) as detector:
+        return time_detectors([detector], [Path(str(found.source)) for found in link.found], _TIMED_RUNS)[0]
+
+
+def _worst_photos(link: Link) -> list[_Photo]:
+    order = np.argsort(-link.comparison.badness, kind="stable")[:_WORST_PHOTOS] if link.comparison else ()
+    return [_photo(link.expected[index], link.found[index]) for index in order]
+
+
+def _photo(expected: Detections, found: Detections) -> _Photo:
+    path, data = Path(str(found.source)), io.BytesIO()
+    picture = Image.fromarray(read_picture(path))
+    scale = _PHOTO_SIDE / max(picture.size)
+    size = (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
+    picture.resize(size, Image.Resampling.BILINEAR).save(data, "JPEG", quality=80)
+    sides = [_boxes(side, other, scale) for side, other in ((expected, found), (found, expected))]
+    return _Photo(path.name, f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}", size, sides)
+
+
+def _boxes(side: Detections, other: Detections, scale: float) -> list[dict[str, Any]]:
+    rows = zip((side.boxes * scale).tolist(), side.class_names, side.scores.tolist(), match(side, other), strict=True)
+    return [
+        {"corners": [round(n, 1) for n in box], "label": f"{name} {score:.2f}", "is_alone": partner < 0}
+        for box, name, score, partner in list(rows)[:_MOST_BOXES]
+    ]

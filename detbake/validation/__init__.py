@@ -1,0 +1,1 @@
+"""Following a model from PyTorch to its engine, and naming the stage at which it stops finding the same objects."""

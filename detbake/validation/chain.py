@@ -1,0 +1,195 @@
+"""`validate`: PyTorch, FP32 ONNX, FP16 or INT8 ONNX, engine."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from detbake.core.detections import Detections
+from detbake.core.errors import DetbakeError, InputError, StageError
+from detbake.core.files import PathLike
+from detbake.core.metadata import Metadata
+from detbake.core.progress import track
+from detbake.core.spec import DEFAULT_MIN_AGREEMENT, Device, Int8Budget, Precision
+from detbake.deploy.detector import Detector
+from detbake.deploy.engine_files import is_engine, read_engine
+from detbake.deploy.runner import input_size
+from detbake.images.sources import list_pictures
+from detbake.labels.dataset import Dataset
+from detbake.labels.reading import read_dataset
+from detbake.metrics.accuracy import measure_accuracy
+from detbake.metrics.fidelity import FLOOR, measure_fidelity
+from detbake.models.custom import CustomModel
+from detbake.models.loading import load_checkpoint
+from detbake.models.model import LoadedCheckpoint
+from detbake.plugins.artifact import read_artifact
+from detbake.validation.comparison import TOLERANCES, compare
+from detbake.validation.reference import Reference, run_reference
+from detbake.validation.results import Fault, Link, Validation
+from detbake.validation.stages import check_graph, check_preprocess
+
+_PHOTOS_FOR_STAGES = 4
+
+
+def validate(
+    checkpoint: PathLike | CustomModel,
+    *artifacts: PathLike,
+    images: PathLike | None = None,
+    data: PathLike | None = None,
+    layers: bool = False,
+    min_agreement: float = DEFAULT_MIN_AGREEMENT,
+    family: str | None = None,
+    cfg: PathLike | None = None,
+    trust_checkpoint: bool = False,
+    device: Device = "auto",
+    metadata: PathLike | None = None,
+) -> Validation:
+    """Compare each artifact with the checkpoint, or an engine with its ONNX file. A failure is in the result.
+
+    The options are those of `detbake validate`.
+    """
+    if not artifacts or (images is None and data is None):
+        raise InputError("validate needs an artifact, and photos: a folder with --images, or labels with --data")
+    dataset = None if data is None else read_dataset(Path(data), None if images is None else Path(images))
+    photos = [picture.path for picture in dataset.pictures] if dataset else list_pictures(Path(images or ""))
+    sidecar = None if metadata is None else Path(metadata)
+    links = sorted((_link(Path(artifact), sidecar) for artifact in artifacts), key=_place_in_chain)
+    loaded = _load(checkpoint, family, links[0].metadata, cfg=cfg, trust=trust_checkpoint)
+    chain = _Chain(loaded, photos, dataset, Int8Budget(min_agreement).min_agreement, device, sidecar)
+    for index, link in enumerate(links):
+        chain.judge(link, links[:index], layers)
+    name = os.fspath(checkpoint) if isinstance(checkpoint, str | os.PathLike) else loaded.file
+    return Validation(name, len(photos), links)
+
+
+def _link(path: Path, sidecar: Path | None) -> Link:
+    metadata = (read_engine(path, sidecar) if is_engine(path) else read_artifact(path))[1]
+    return Link(path, replace(metadata, size=input_size(metadata, None)))
+
+
+def _place_in_chain(link: Link) -> tuple[bool, int]:
+    return is_engine(link.artifact), get_args(Precision).index(link.metadata.precision)
+
+
+def _load(checkpoint: Any, family: str | None, exported: Metadata, **options: Any) -> LoadedCheckpoint:
+    """As it was read for the export, where the file allows that."""
+    if family is None:
+        with suppress(InputError):
+            return load_checkpoint(checkpoint, exported.family, exported.class_names, **options)
+    return load_checkpoint(checkpoint, family, **options)
+
+
+@dataclass
+class _Chain:
+    loaded: LoadedCheckpoint
+    photos: list[Path]
+    dataset: Dataset | None
+    min_agreement: float
+    device: Device
+    sidecar: Path | None
+    _references: dict[object, Reference] = field(default_factory=dict)
+
+    def judge(self, link: Link, earlier: Sequence[Link], layers: bool) -> None:
+        model, metadata = self.loaded.model, link.metadata
+        if metadata.origin.sha256 != self.loaded.sha256:
+            link.notes.append(
+                f"It was exported from {metadata.origin.checkpoint}, whose SHA-256 is not this checkpoint's"
+            )
+        fits = metadata.size == model.size if model.fixed_size else not np.remainder(metadata.size, model.stride).any()
+        if len(metadata.class_names) != model.classes or not fits:
+            link.state, link.fault = "failed", Fault("network", "its classes or its size are those of another model")
+            return
+        try:
+            link.found = self._detect(link)
+        except InputError:
+            raise
+        except DetbakeError as error:
+            if link.runtime:
+                link.state, link.fault = "failed", Fault(None, f"It stopped: {error}")
+            else:
+                link.notes.append(f"It was not executed: {error}")
+            return
+        exceeded = self._compare(link, earlier)
+        assert link.comparison is not None
+        worst_first = [self.photos[index] for index in np.argsort(-link.comparison.badness, kind="stable")]
+        link.fault = self._find_fault(link, worst_first[:_PHOTOS_FOR_STAGES], exceeded)
+        link.state = "failed" if link.fault else "passed"
+        if layers and not is_engine(link.artifact):
+            from detbake.validation.layers import first_diverging_layer
+
+            link.first_layer = first_diverging_layer(read_artifact(link.artifact)[0], model, metadata, worst_first[0])
+
+    def _detect(self, link: Link, conf: float | None = None) -> list[Detections]:
+        engine = is_engine(link.artifact)
+        options: dict[str, Any] = {"metadata": self.sidecar} if engine else {"device": self.device}
+        with Detector(link.artifact, conf=conf, **options) as detector:
+            is_function = link.metadata.nms_form == "plugin" and not engine
+            link.runtime = detector.runtime + "; the NMS node ran as its ONNX function, not as the plugin" * is_function
+            return list(track(detector.stream(self.photos), f"Detecting with {link.artifact.name}", len(self.photos)))
+
+    def _compare(self, link: Link, earlier: Sequence[Link]) -> dict[int, str]:
+        """Fill in the link's figures, and return the photos that exceed a limit of its NMS."""
+        metadata, nms, engine = link.metadata, link.metadata.nms, is_engine(link.artifact)
+        if (key := (metadata.size, nms)) not in self._references:
+            self._references[key] = run_reference(self.loaded.model, metadata, self.photos)
+        reference = self._references[key]
+        lowest = reference.found
+        if engine and (source := next((other for other in earlier if _is_source(other, link)), None)):
+            link.reference, lowest = source.artifact.name, source.found
+        link.expected = [found.above(nms.conf) for found in lowest]
+
+        # Agreement and mAP are defined on all scores. At the deployed threshold only sure detections can be judged.
+        goes_low = not engine and nms.conf > FLOOR and (metadata.precision == "int8" or self.dataset is not None)
+        ours = self._detect(link, FLOOR) if goes_low else link.found
+        slack = 0 if goes_low or nms.conf <= FLOOR else TOLERANCES[metadata.precision].score
+        fidelity = measure_fidelity([found.above(nms.conf + slack) for found in lowest], ours, nms.conf)
+        link.comparison = replace(compare(link.expected, link.found, metadata), fidelity=fidelity)
+        if self.dataset and not slack:
+            categories = self.dataset.categories_for(metadata.class_names)
+            link.accuracy = measure_accuracy(self.dataset, ours, categories)
+            link.reference_accuracy = measure_accuracy(self.dataset, reference.found, categories)
+
+        exceeded = reference.limits_exceeded(metadata.nms_form, metadata)
+        for limit in sorted(set(exceeded.values())):
+            photos = [self.photos[index].name for index in exceeded if exceeded[index] == limit]
+            link.notes.append(f"Photos past the {metadata.nms_form} form's {limit}: {len(photos)}, such as {photos[0]}")
+        if nms.rule != self.loaded.model.nms.rule:
+            link.notes.append(
+                f"Both sides suppress by {nms.rule}, where upstream's rule is {self.loaded.model.nms.rule}"
+            )
+        return exceeded
+
+    def _find_fault(self, link: Link, photos: Sequence[Path], exceeded: dict[int, str]) -> Fault | None:
+        model, metadata, comparison = self.loaded.model, link.metadata, link.comparison
+        assert comparison is not None
+        try:
+            if metadata.family != self.loaded.family and metadata.origin.sha256 != self.loaded.sha256:
+                raise StageError("network", f"it is a {metadata.family}, and the checkpoint a {self.loaded.family}")
+            check_preprocess(model, metadata)
+            if not is_engine(link.artifact):
+                check_graph(read_artifact(link.artifact)[0], model, metadata, photos)
+        except StageError as error:
+            return Fault(error.stage, error.reason)
+        if not comparison.expected and not comparison.found:
+            return Fault(None, "Neither side detects anything, which proves nothing; use photos that show its classes")
+        if not (problem := comparison.problem(metadata.precision, self.min_agreement)):
+            return None
+        within = [index for index in range(len(self.photos)) if index not in exceeded]
+        if exceeded and metadata.precision != "int8":
+            expected, found = ([side[index] for index in within] for side in (link.expected, link.found))
+            if not within or not compare(expected, found, metadata).problem(metadata.precision, 0):
+                return Fault("NMS", f"{problem}, on photos past the form's {next(iter(exceeded.values()))}")
+        if not is_engine(link.artifact):  # the other stages gave what they should of this network's values
+            return Fault("network", problem)
+        # An engine cannot be looked into. If all that both sides have is in place, only the choice of boxes differs.
+        is_in_place = len(comparison.pairs) > comparison.expected / 2 and not comparison.displaced(metadata.precision)
+        return Fault("NMS" if is_in_place else "network", f"{problem}. The stage is inferred from the engine's outputs")
+
+
+def _is_source(onnx: Link, engine: Link) -> bool:
+    settings = ("origin", "precision", "quantization", "size", "nms")
+    return bool(onnx.found) and all(getattr(onnx.metadata, name) == getattr(engine.metadata, name) for name in settings)

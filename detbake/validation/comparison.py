@@ -1,0 +1,113 @@
+"""Two models' detections on the same photos, held to the tolerances of a precision."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from detbake.core.detections import Detections
+from detbake.core.geometry import place
+from detbake.core.metadata import Fidelity, Metadata
+from detbake.core.spec import Precision
+from detbake.metrics.fidelity import match, shortfalls
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    pixels: float
+    """The most that a corner may move, in input pixels."""
+    score: float
+    """The most that a score may change. A detection this near a cut-off may fall on either side of it."""
+    share: float
+    """Of the detections, how many may be missing, extra or further off."""
+    reason: str
+
+    def describe(self) -> str:
+        limits = f"{1 - self.share:.0%} of detections within {self.pixels:g} px and {self.score:g} of score. "
+        return limits * (self.share < 1) + self.reason
+
+
+TOLERANCES: dict[Precision, Tolerance] = {
+    "fp32": Tolerance(
+        1, 0.005, 0.01, "Sums in another order move values by a millionth, which at most tips a tie in NMS"
+    ),
+    "fp16": Tolerance(
+        2, 0.02, 0.02, "Each tensor is rounded to three digits, so a neighbouring cell may win an object now and then"
+    ),
+    "int8": Tolerance(
+        math.inf, 0.1, 1, "Every box moves a little, so INT8 is judged as a whole: by agreement, score drift and recall"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    expected: int
+    found: int
+    missing: int
+    """Of the reference's, with no partner of their class at IoU 0.5, and not near a cut-off."""
+    extra: int
+    pairs: np.ndarray = field(repr=False)
+    """[matched, 3]: the reference's score, the change in it, and the largest move of a corner in input pixels."""
+    badness: np.ndarray = field(repr=False)
+    """For each photo, a measure for choosing the worst."""
+    fidelity: Fidelity | None = None
+
+    def figures(self) -> dict[str, Any]:
+        def spread(values: np.ndarray) -> dict[str, float] | None:
+            ranks = {"median": 50, "p99": 99, "max": 100}
+            return {name: float(np.percentile(values, rank)) for name, rank in ranks.items()} if len(values) else None
+
+        return {
+            **{name: getattr(self, name) for name in ("expected", "found", "missing", "extra")},
+            "matched": len(self.pairs),
+            "box_error": spread(self.pairs[:, 2]),
+            "score_error": spread(np.abs(self.pairs[:, 1])),
+            "agreement": self.fidelity and self.fidelity.agreement,
+            "score_drift": self.fidelity and self.fidelity.score_drift,
+            "recall": self.fidelity and self.fidelity.recall,
+        }
+
+    def displaced(self, precision: Precision) -> int:
+        tolerance = TOLERANCES[precision]
+        return int(((self.pairs[:, 2] > tolerance.pixels) | (np.abs(self.pairs[:, 1]) > tolerance.score)).sum())
+
+    def problem(self, precision: Precision, min_agreement: float) -> str | None:
+        if precision == "int8":
+            if self.fidelity is None:
+                return "the reference finds nothing sure enough to judge INT8 by; use photos that show what it detects"
+            faults = shortfalls(self.fidelity, min_agreement, leeway=2 * self.fidelity.agreement_error)
+            return f"{' and '.join(faults)} ({self.fidelity.describe('photos')})" if faults else None
+        tolerance, displaced = TOLERANCES[precision], self.displaced(precision)
+        # A small sample may hold more than its share by chance, so two standard deviations are added.
+        usual = tolerance.share * self.expected
+        allowed = min(int(usual + 2 * usual**0.5), self.expected // 2)
+        if max(self.missing, self.extra) + displaced <= allowed:
+            return None
+        return (
+            f"of {self.expected} detections {self.missing} are missing, {self.extra} extra, and {displaced} off by "
+            f"over {tolerance.pixels:g} px or {tolerance.score:g} of score; {precision} allows {allowed}"
+        )
+
+
+def compare(expected: Sequence[Detections], found: Sequence[Detections], metadata: Metadata) -> Comparison:
+    """Both were run with the NMS settings of `metadata`."""
+    slack, nms = TOLERANCES[metadata.precision].score, metadata.nms
+    pairs, missing, extra, badness = [], 0, 0, []
+    for reference, ours in zip(expected, found, strict=True):
+        partners = match(reference, ours)
+        has = partners >= 0
+        cutoff = max([nms.conf, *(side.scores[-1] for side in (reference, ours) if len(side) == nms.max_det)]) + slack
+        lost = reference.scores[~has & (reference.scores >= cutoff)]
+        gained = np.delete(ours.scores, partners[has])
+        gained = gained[gained >= cutoff]
+        gain = place((reference.height, reference.width), metadata.size, metadata.preprocess).gain * 2
+        moves = (np.abs(ours.boxes[partners[has]] - reference.boxes[has]) * gain).max(axis=1, initial=0)
+        changes = ours.scores[partners[has]] - reference.scores[has]
+        pairs.append(np.stack([reference.scores[has], changes, moves], axis=1))
+        missing, extra = missing + len(lost), extra + len(gained)
+        badness.append(lost.sum() + gained.sum() + np.abs(changes).max(initial=0) + moves.max(initial=0) / 100)
+    wanted, given = (sum(map(len, side)) for side in (expected, found))
+    return Comparison(wanted, given, missing, extra, np.concatenate(pairs), np.array(badness))

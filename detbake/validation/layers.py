@@ -1,0 +1,53 @@
+"""The first tensor in which an ONNX file departs from a fresh FP32 export of its checkpoint."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+from polygraphy.backend.onnxrt import OnnxrtRunner
+from polygraphy.comparator import Comparator
+from polygraphy.logger import G_LOGGER
+
+from detbake.core.metadata import Metadata
+from detbake.core.spec import INPUT_NAME
+from detbake.export.check import HEAD_TOLERANCE, rms, spread_of, with_outputs
+from detbake.export.pipeline import float_graph
+from detbake.images.prepare import as_input, letterbox
+from detbake.images.reading import read_picture
+from detbake.models.model import Model
+from detbake.plugins.session import cpu_session
+
+_TENSORS_AT_ONCE = 100
+"""Keeps a large model's activations within memory."""
+
+
+def first_diverging_layer(exported: onnx.ModelProto, model: Model, metadata: Metadata, photo: Path) -> str:
+    reference = float_graph(model, replace(metadata, precision="fp32", preprocess=model.preprocess))
+    shared = {name for node in reference.graph.node for name in node.output}
+    # Past the network, the least change in a score reorders the cells, and tensors can no longer be compared.
+    scopes = ("input/", "network/", *(("decode/",) if metadata.precision == "fp32" else ()))
+    makers = {name: node for node in exported.graph.node if node.name.startswith(scopes) for name in node.output}
+    names = [name for name in makers if name in shared]
+    canvas = letterbox(read_picture(photo), metadata.size, model.preprocess)[0][None]
+    feed = {INPUT_NAME: as_input(canvas.repeat(metadata.batch or 1, axis=0), metadata)}
+    limit, worst = HEAD_TOLERANCE[metadata.precision], (0.0, "none")
+    for start in range(0, len(names), _TENSORS_AT_ONCE):
+        chosen = names[start : start + _TENSORS_AT_ONCE]
+        runners = [OnnxrtRunner(partial(cpu_session, with_outputs(side, chosen))) for side in (reference, exported)]
+        with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+            (expected,), (got,) = Comparator.run(runners, data_loader=[feed]).values()
+        for name in chosen:
+            if expected[name].dtype.kind != "f":
+                continue
+            error = _error(expected[name], got[name])
+            if not error <= limit:
+                place = f"{name}, from the {makers[name].op_type} node {makers[name].name}"
+                return f"{place}, is off by {error:.2g} of its spread, and {metadata.precision} allows {limit:g}"
+            worst = max(worst, (error, name))
+    return f"none of {len(names)} tensors diverges; the most is {worst[0]:.2g} of its spread, in {worst[1]}"
+
+
+def _error(expected: np.ndarray, got: np.ndarray) -> float:
+    return rms(got - expected) / spread_of(expected) if got.shape == expected.shape else np.inf
