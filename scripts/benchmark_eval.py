@@ -1,4 +1,4 @@
-"""How much longer `eval` takes than inference alone, and how it grows with the photos. Each figure is a whole process."""
+"""How much longer `eval` takes than inference alone, and how it grows with the photos. Whole processes are timed."""
 
 import json
 import statistics

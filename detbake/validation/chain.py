@@ -1,6 +1,5 @@
 """`validate`: PyTorch, FP32 ONNX, FP16 or INT8 ONNX, engine."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -62,8 +61,7 @@ def validate(
     chain = _Chain(loaded, photos, dataset, Int8Budget(min_agreement).min_agreement, device, sidecar)
     for index, link in enumerate(links):
         chain.judge(link, links[:index], layers)
-    name = os.fspath(checkpoint) if isinstance(checkpoint, str | os.PathLike) else loaded.file
-    return Validation(name, len(photos), links)
+    return Validation(loaded.file, len(photos), links)
 
 
 def _link(path: Path, sidecar: Path | None) -> Link:

@@ -27,7 +27,7 @@ def first_diverging_layer(exported: onnx.ModelProto, model: Model, metadata: Met
     reference = float_graph(model, replace(metadata, precision="fp32", preprocess=model.preprocess))
     shared = {name for node in reference.graph.node for name in node.output}
     # Past the network, the least change in a score reorders the cells, and tensors can no longer be compared.
-    scopes = ("input/", "network/", *(("decode/",) if metadata.precision == "fp32" else ()))
+    scopes = ("input/", "network/")
     makers = {name: node for node in exported.graph.node if node.name.startswith(scopes) for name in node.output}
     names = [name for name in makers if name in shared]
     canvas = letterbox(read_picture(photo), metadata.size, model.preprocess)[0][None]
