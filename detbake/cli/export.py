@@ -9,7 +9,7 @@ from detbake.cli.options import CfgOption, FamilyOption, TrustOption
 from detbake.cli.summary import describe_artifact
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
-from detbake.core.spec import DEFAULT_MIN_AGREEMENT, InputType, NmsChoice, Precision
+from detbake.core.spec import DEFAULT_MIN_AGREEMENT, ExportTarget, InputType, NmsChoice, Precision
 
 
 def export(
@@ -44,6 +44,9 @@ def export(
     ] = None,
     nms: Annotated[NmsChoice, Option(help="The form of NMS in the graph.")] = "auto",
     input: Annotated[InputType, Option(help="uint8 RGB [B,H,W,3], or upstream's float [B,3,H,W].")] = "uint8",
+    target: Annotated[
+        ExportTarget, Option(help="cpu is much faster on onnxruntime, and cannot be built.")
+    ] = "tensorrt",
 ) -> None:
     """Export a checkpoint to one checked ONNX file, from pixels to final boxes.
 
@@ -51,12 +54,15 @@ def export(
     detbake export best.pt -o best.onnx
     detbake export best.pt -o best.engine --precision fp16
     detbake export best.pt -o best.onnx --precision int8 --calib photos/
+    detbake export best.pt -o best.onnx --target cpu
     detbake export yolov4.weights -o yolov4.onnx --names coco.names
     """
     from detbake.deploy.build import build_engine
     from detbake.deploy.engine_files import is_engine
     from detbake.export.pipeline import export_onnx
 
+    if is_engine(output) and target == "cpu":
+        raise InputError("--target cpu is for onnxruntime, and makes no engine; name the output MODEL.onnx")
     onnx = _onnx_beside(output) if is_engine(output) else output
     metadata = export_onnx(
         checkpoint,
@@ -80,6 +86,7 @@ def export(
         min_int8=min_int8,
         nms=nms,
         input=input,
+        target=target,
     )
     if is_engine(output):
         metadata = build_engine(onnx, output)

@@ -29,6 +29,9 @@ def describe_artifact(metadata: Metadata) -> dict[str, str]:
     size = ("height", "width") if metadata.dynamic_size else metadata.size
     shape = ", ".join(map(str, metadata.input_shape(metadata.batch or "batch", *size)))
     usual = f", {format_size(metadata.size)} unless told" if metadata.dynamic_size else ""
+    usual = (
+        f", within {format_size(metadata.size)} and padded no more than needed" if metadata.minimal_padding else usual
+    )
     origin = metadata.origin
     fields = {
         "family": metadata.family,
@@ -36,6 +39,7 @@ def describe_artifact(metadata: Metadata) -> dict[str, str]:
         "input": f"{metadata.input} [{shape}]{usual}",
         "preprocess": describe_preprocess(metadata.preprocess),
         "precision": metadata.precision,
+        "target": metadata.target,
         "nms": f"{metadata.nms_form}; {metadata.nms.describe()}",
         "origin": f"{origin.checkpoint} ({origin.weights}), SHA-256 {origin.sha256[:12]}, by detbake {origin.detbake}",
     }

@@ -38,6 +38,12 @@ def place(original: Size, canvas: Size, rule: Preprocess) -> Placement:
     return Placement(original, (height, width), int(top), int(left), gain, shift)
 
 
+def tight_canvas(original: Size, size: Size, rule: Preprocess, stride: int) -> Size:
+    """The least multiples of `stride` that hold the picture once it is scaled to fit `size`."""
+    height, width = (-(-side // stride) * stride for side in place(original, size, rule).resized)
+    return height, width
+
+
 def _scaled(side: int, scale: float, rule: Preprocess) -> int:
     if rule.rounding == "nearest":
         return max(1, round(side * scale))

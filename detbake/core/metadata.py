@@ -6,6 +6,7 @@ from typing import Any
 
 from detbake.core.errors import InputError
 from detbake.core.spec import (
+    ExportTarget,
     InputType,
     NmsForm,
     NmsSettings,
@@ -116,10 +117,14 @@ class Metadata:
     origin: Origin
     quantization: Quantization | None = None
     engine: EngineInfo | None = None
+    target: ExportTarget = "tensorrt"
+    minimal_padding: bool = False
+    """A picture is scaled to fit `size`, but padded only to a multiple of `stride`."""
 
     def __post_init__(self) -> None:
         require_choice("input", self.input, InputType)
         require_choice("precision", self.precision, Precision)
+        require_choice("target", self.target, ExportTarget)
         require_choice("nms", self.nms_form, NmsForm)
         parse_size(self.size, self.stride)
 

@@ -12,6 +12,7 @@ NmsChoice = Literal["auto", "plugin", "onnx", "static", "none"]
 InputType = Literal["uint8", "float"]
 Color = Literal["rgb", "bgr"]
 Device = Literal["auto", "cpu", "cuda"]
+ExportTarget = Literal["tensorrt", "cpu"]
 Suppression = Literal["iou", "diou", "matrix", "none"]
 Interpolation = Literal["linear", "corners", "cubic", "antialiased", "warp"]
 
@@ -25,6 +26,8 @@ PIXELS = "pixels"
 OUTPUT_NAMES = ("num_dets", "det_boxes", "det_scores", "det_classes")
 CANDIDATE_NAMES = ("boxes", "scores")
 """What goes into NMS: float32 [B, K, 4] corners in network-input pixels, and float32 [B, K, classes]."""
+THRESHOLD_NAME = "decode/threshold"
+"""In a graph that selects cells by their score, and so has a K that varies: the float32 score that they must reach."""
 
 MAX_CANDIDATES = 3840
 """The largest K that TensorRT's TopK accepts."""

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import platformdirs
+from onnx import ModelProto
 
 from detbake.core.errors import InputError
 from detbake.core.files import PathLike, require_writable, write_together
@@ -47,7 +48,7 @@ def build_engine(
     """
     onnx, output = Path(onnx), Path(output)
     _check_request(onnx, output, nms)
-    model, metadata = read_artifact(onnx)
+    model, metadata = _read_buildable(onnx)
     shapes = ProfileRequest(opt_batch, max_batch, min_size, opt_size, max_size).resolve(metadata)
     if trtexec:
         program, target = tool.require_trtexec()
@@ -84,7 +85,7 @@ def prepare_command(
     target = Target.parse(version)
     lowered_path = output.with_name(f"{output.stem}.{'rtx' if target.is_rtx else f'trt{version}'}.onnx")
     require_writable(lowered_path, onnx)
-    model, metadata = read_artifact(onnx)
+    model, metadata = _read_buildable(onnx)
     shapes = request.resolve(metadata)
     lowered, metadata = lower(model, metadata, target, nms, metadata.nms.changed(conf, multi_label))
     metadata = replace(metadata, engine=EngineInfo(str(target), shapes, tf32, onnx.name))
@@ -102,6 +103,18 @@ def installed_target() -> Target:
 
 def _default_timing_cache(target: Target) -> Path:
     return platformdirs.user_cache_path("detbake") / f"{target}.timing".replace(" ", "-")
+
+
+def _read_buildable(onnx: Path) -> tuple[ModelProto, Metadata]:
+    model, metadata = read_artifact(onnx)
+    if metadata.target == "cpu":
+        calib = " --calib PHOTOS" * (metadata.precision == "int8")
+        raise InputError(
+            f"{onnx} was exported with --target cpu, whose shapes and INT8 are not TensorRT's. Make one for it with: "
+            f"detbake export {shlex.quote(metadata.origin.checkpoint)} -o gpu.onnx "
+            f"--precision {metadata.precision}{calib}"
+        )
+    return model, metadata
 
 
 def _check_request(onnx: Path, output: Path, nms: NmsChoice) -> None:

@@ -1,8 +1,9 @@
 """`Detector`: pictures in, boxes in their own pixels out."""
 
+import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -21,6 +22,8 @@ from detbake.plugins.reference import NmsOutputs
 
 _Item = tuple[str | None, Prepared]
 """A picture's path, if it has one, and the picture."""
+_FEW = 3
+"""For so few batches, setting up more workers takes longer than it saves."""
 
 
 class Detector:
@@ -84,7 +87,8 @@ class Detector:
         """
         if isinstance(pictures, str | os.PathLike):
             raise InputError(f"stream takes many pictures, such as a list of paths; got the one path {pictures}")
-        runner = self.runner
+        pictures, is_bulk = _look_ahead(pictures, _FEW * self.runner.batch_size)
+        runner = self.runner.streaming() if is_bulk else self.runner
         under_way: deque[tuple[list[_Item], Callable[[], NmsOutputs]]] = deque()
         batch: list[_Item] = []
 
@@ -144,6 +148,15 @@ def _open_runner(path: Path, metadata: Path | None, device: Device, request: Req
     if metadata is not None:
         raise InputError(f"--metadata is for engines, whose names end in .engine, .plan or .trt; got {path}")
     return OnnxRunner(path, device, request)
+
+
+def _look_ahead(pictures: Iterable[Picture], few: int) -> tuple[Iterable[Picture], bool]:
+    """The same pictures, and whether they are many and at rest. Frames from an iterator may be live."""
+    if isinstance(pictures, Sized):
+        return pictures, len(pictures) > few
+    rest = iter(pictures)
+    first = list(itertools.islice(rest, 1))
+    return itertools.chain(first, rest), any(map(_source_of, first))
 
 
 def _source_of(picture: Picture) -> str | None:

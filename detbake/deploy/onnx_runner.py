@@ -1,6 +1,11 @@
 """Running an ONNX artifact on onnxruntime."""
 
+import copy
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,37 +14,62 @@ import onnxruntime as ort
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import read_input
 from detbake.core.metadata import METADATA_KEY, Metadata
+from detbake.core.resources import usable_cores
 from detbake.core.spec import INPUT_NAME, Color, Device
 from detbake.deploy.runner import Prepared, Request, batch_size, finish_outputs, input_size
-from detbake.images.prepare import as_input, letterbox
+from detbake.images.prepare import as_input, fit
 from detbake.images.reading import Picture, read_picture
 from detbake.plugins.reference import NmsOutputs
-from detbake.plugins.session import open_session
+from detbake.plugins.session import cpu_session, open_session, runs_on_cpu
+
+_MOST_WORKERS = 32
+"""Each holds a picture's activations."""
 
 
 class OnnxRunner:
     depth = 1
 
     def __init__(self, path: Path, device: Device, request: Request) -> None:
-        self._session, self.description = _open(read_input(path), path, device)
+        self._model = read_input(path)
+        self._session, self.description = _open(self._model, path, device)
         text = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
         self.metadata, settings = request.settle(Metadata.from_json(text, path) if text else _explain(path))
         if settings is not None:
             from detbake.plugins.artifact import read_artifact, with_nms  # onnx is slow to import and rarely needed
 
             model, self.metadata = with_nms(*read_artifact(path), self.metadata.nms_form, settings)
-            self._session, self.description = _open(model.SerializeToString(), path, device)
+            self._model = model.SerializeToString()
+            self._session, self.description = _open(self._model, path, device)
         self.batch_size = batch_size(self.metadata, request.batch)
-        self._size = input_size(self.metadata, request.size)
+        self._fitting = replace(self.metadata, size=input_size(self.metadata, request.size))
+        self._pool: ThreadPoolExecutor | None = None
+        self._twin: OnnxRunner | None = None
+        self._lock = threading.Lock()
 
     def prepare(self, picture: Picture, color: Color | None) -> Prepared:
-        return Prepared(*letterbox(read_picture(picture, color), self._size, self.metadata.preprocess))
+        return Prepared(*fit(read_picture(picture, color), self._fitting))
 
     def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
-        return lambda: self._run([item.payload for item in batch])
+        run = partial(self._run, [item.payload for item in batch])
+        return self._pool.submit(run).result if self._pool and self._session else run
+
+    def streaming(self) -> "OnnxRunner":
+        """On the CPU, a picture for each core is faster than all cores on each: no layer waits for its slowest part."""
+        workers = min(usable_cores(), _MOST_WORKERS)
+        with self._lock:
+            if not self._twin and workers > 1 and self._session and runs_on_cpu(self._session):
+                twin = copy.copy(self)
+                self._twin = twin
+                twin._session, twin._pool = cpu_session(self._model, 1), ThreadPoolExecutor(workers, "detbake-run")
+                twin.depth = 2 * workers  # results leave in order, so a slow picture must not leave a worker idle
+        return self._twin or self
 
     def close(self) -> None:
-        self._session = None
+        self._session, self._model = None, b""
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        if self._twin:
+            self._twin.close()
 
     def _run(self, canvases: Sequence[np.ndarray]) -> NmsOutputs:
         metadata, session = self.metadata, self._session

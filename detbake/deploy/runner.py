@@ -37,6 +37,9 @@ class Runner(Protocol):
     def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
         """Start a batch. The result waits for its outputs, which may have more rows than there were pictures."""
 
+    def streaming(self) -> "Runner":
+        """The runner to use for many pictures, where throughput matters more than the delay of each."""
+
     def close(self) -> None: ...
 
 

@@ -14,7 +14,7 @@ from detbake.images.reading import read_picture
 
 STAGES = ("decode", "preprocess", "network", "postprocess")
 PERCENTILES = (50, 95, 99)
-_WARM_UP = 3
+_WARM_UP = 4
 _TURNS = 5
 
 
@@ -42,7 +42,10 @@ def time_detectors(detectors: Sequence[Detector], pictures: Sequence[Path], runs
             stages[index] += [_time_stages(detector, picture) for picture in share]
             # Whole batches, and enough of them that filling the pipeline is a small part.
             batch = detector.runner.batch_size
-            count, start = max(-(-len(share) // batch), 4 * detector.runner.depth) * batch, time.perf_counter()
+            count, start = (
+                max(-(-len(share) // batch), 4 * detector.runner.streaming().depth) * batch,
+                time.perf_counter(),
+            )
             for _ in detector.stream(itertools.islice(itertools.cycle(share), count)):
                 pass
             streamed[index] += count, time.perf_counter() - start

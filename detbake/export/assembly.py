@@ -5,31 +5,68 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from detbake.core.metadata import Metadata
-from detbake.core.spec import INPUT_NAME, PIXELS, Preprocess
-from detbake.export.tracing import BATCH, HEIGHT, WIDTH
+from detbake.core.spec import INPUT_NAME, PIXELS, THRESHOLD_NAME
+from detbake.export.sparse import compute_sparsely, sparse_units
+from detbake.export.tracing import BATCH, HEIGHT, WIDTH, network_rule, trace_decode, trace_selection
+from detbake.models.decode import GridDecoder
+from detbake.models.model import Model
 from detbake.plugins.artifact import to_onnx
 from detbake.plugins.attach import attach_nms
 from detbake.plugins.builder import Builder
 
 
-def assemble(network: gs.Graph, decode: gs.Graph, metadata: Metadata) -> onnx.ModelProto:
-    """Neither graph is changed."""
+def assemble(network: gs.Graph, model: Model, metadata: Metadata) -> onnx.ModelProto:
+    """`network` is not changed."""
     graph = gs.Graph(name=metadata.family, opset=network.opset)
     size = (HEIGHT, WIDTH) if metadata.dynamic_size else metadata.size
     dtype = np.dtype(np.uint8 if metadata.input == "uint8" else np.float32)
     graph.inputs = [images] = [gs.Variable(INPUT_NAME, dtype, metadata.input_shape(metadata.batch or BATCH, *size))]
-    pixels = _normalise(Builder(graph, "input"), images, metadata.preprocess) if metadata.input == "uint8" else images
+    pixels = _normalise(Builder(graph, "input"), images, metadata) if metadata.input == "uint8" else images
     heads = _append(graph, network, "network", {PIXELS: pixels})
-    graph.outputs = list(_append(graph, decode, "decode", {PIXELS: pixels, **heads}).values())
     for head in heads.values():
         head.shape = None
+    if selects_by_score(model, metadata):
+        candidates = _append_selection(graph, {PIXELS: pixels, **heads}, model, metadata)
+    else:
+        candidates = _append(graph, trace_decode(model, metadata), "decode", {PIXELS: pixels, **heads})
+    graph.outputs = list(candidates.values())
     attach_nms(graph, metadata.nms_form, metadata.nms)
     return to_onnx(graph, metadata)
 
 
-def _normalise(b: Builder, images: gs.Tensor, rule: Preprocess) -> gs.Tensor:
-    # TensorRT accepts no other operator on uint8, so the cast comes first.
-    x = b.op("Transpose", b.cast(images, np.float32), perm=[0, 3, 1, 2])
+def selects_by_score(model: Model, metadata: Metadata) -> bool:
+    """Whether the graph takes the cells that reach the threshold, in place of a fixed number of the best."""
+    is_single = metadata.target == "cpu" and metadata.batch == 1
+    return is_single and metadata.nms_form != "none" and isinstance(model.decoder, GridDecoder)
+
+
+def _append_selection(
+    graph: gs.Graph, tensors: dict[str, gs.Tensor], model: Model, metadata: Metadata
+) -> dict[str, gs.Tensor]:
+    decoder, (gating, decoding) = model.grid, trace_selection(model, metadata)
+    kinds, names = len(decoder.map_kinds), decoder.head_names
+    graph.outputs = [tensors[name] for name in names]
+    units = sparse_units(graph, decoder)
+    threshold = gs.Constant(THRESHOLD_NAME, np.array([metadata.nms.conf], np.float32))
+    masks = _append(graph, gating, "gate", tensors | {THRESHOLD_NAME: threshold})
+    ungated = [
+        [tensors[n] for n in names[at : at + kinds] if n not in decoder.gate_heads]
+        for at in range(0, len(names), kinds)
+    ]
+    levels = compute_sparsely(graph, units, list(masks.values()), ungated)
+    for level, (heads, (positions, rows)) in enumerate(zip(ungated, levels, strict=True)):
+        tensors[f"positions{level}"] = positions
+        for head, values in zip(heads, rows, strict=True):
+            tensors[head.name], values.name, head.name = values, head.name, f"{head.name}.map"
+    return _append(graph, decoding, "decode", tensors)
+
+
+def _normalise(b: Builder, images: gs.Tensor, metadata: Metadata) -> gs.Tensor:
+    rule, planar = network_rule(metadata), {"perm": [0, 3, 1, 2]}
+    if metadata.target == "cpu":
+        x = b.cast(b.op("Transpose", images, **planar), np.float32)
+    else:  # TensorRT accepts no other operator on uint8, so the cast comes first
+        x = b.op("Transpose", b.cast(images, np.float32), **planar)
     if rule.color == "bgr":
         x = b.op("Gather", x, [2, 1, 0], axis=1)
     mean, std = (np.array(values).reshape(1, 3, 1, 1) for values in (rule.mean, rule.std))

@@ -11,9 +11,10 @@ import torch
 
 from detbake.core.errors import CheckError, StageError
 from detbake.core.metadata import Metadata
-from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES, Precision, Size
+from detbake.core.spec import CANDIDATE_NAMES, OUTPUT_NAMES, Precision, Size
 from detbake.export.int8.rules import check_quantization
-from detbake.images.prepare import as_input, normalise
+from detbake.export.probe import Probe, Stages
+from detbake.images.prepare import normalise
 from detbake.images.scenes import make_scene
 from detbake.models.model import Model
 from detbake.plugins.artifact import to_onnx
@@ -45,29 +46,29 @@ def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, ph
         onnx.checker.check_model(exported)
     except onnx.checker.ValidationError as error:
         raise CheckError(f"the exported graph is not valid ONNX: {error}") from error
-    if metadata.precision == "int8":
+    if (metadata.precision, metadata.target) == ("int8", "tensorrt"):
         check_quantization(gs.import_onnx(exported), model.decoder.head_names)
-    names = [*model.decoder.head_names, *CANDIDATE_NAMES]
-    session = cpu_session(with_outputs(exported, names))
+    probe = Probe(exported, model, metadata)
     probes = [probe_pictures(metadata.size) if photos is None else photos]
     if metadata.dynamic_size:  # a size that was not traced, with unequal changes so that swapped axes show
         probes.append(np.pad(probes[0], ((0, 0), (0, metadata.stride), (0, 2 * metadata.stride), (0, 0)), "symmetric"))
     for pictures in probes:
         rows = np.arange(metadata.batch or 2) % len(pictures)
-        *heads, boxes, scores = session.run(names, {INPUT_NAME: as_input(pictures[rows], metadata)})
-        check_heads(heads, model, normalise(pictures[: len(rows)], metadata.preprocess), metadata.precision)
-        # The last row is the one that an unrolled or mis-indexed batch gets wrong.
-        check_decode([head[-1:] for head in heads], boxes[-1], scores[-1], model, pictures.shape[1:3])
+        seen = probe.run(pictures[rows])
+        check_heads(seen.heads, model, normalise(pictures[: len(rows)], metadata.preprocess), metadata.precision)
+        check_candidates(probe, seen)
     if metadata.nms_form != "none":
-        check_nms(exported, boxes, scores, metadata)
+        check_nms(exported, seen.boxes, seen.scores, metadata)
 
 
-def with_outputs(exported: onnx.ModelProto, names: list[str]) -> bytes:
-    """Protobuf merges concatenated messages, so the weights need no second copy."""
-    present = {output.name for output in exported.graph.output}
-    extra = onnx.ModelProto()
-    extra.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
-    return exported.SerializeToString() + extra.SerializeToString()
+def check_candidates(probe: Probe, seen: Stages) -> None:
+    """The last picture's, which is the one that an unrolled or mis-indexed batch gets wrong."""
+    heads, size = [head[-1:] for head in seen.heads], seen.pictures.shape[1:3]
+    _check_decode(heads, seen.boxes[-1], seen.scores[-1], probe.model, size)
+    if probe.selects_by_score:  # so far every cell was let through; now only a few are
+        threshold = float(np.sort(seen.scores[-1].max(axis=1))[-20:][0])
+        few = probe.run(seen.pictures, threshold)
+        _check_decode(heads, few.boxes[-1], few.scores[-1], probe.model, size, threshold)
 
 
 def check_heads(heads: list[np.ndarray], model: Model, pixels: np.ndarray, precision: Precision) -> None:
@@ -98,13 +99,18 @@ def spread_of(values: np.ndarray) -> float:
     return max(float(values.std()), 0.02 * float(np.abs(values).mean()), 1e-3)
 
 
-def check_decode(heads: list[np.ndarray], boxes: np.ndarray, scores: np.ndarray, model: Model, size: Size) -> None:
+def _check_decode(
+    heads: list[np.ndarray], boxes: np.ndarray, scores: np.ndarray, model: Model, size: Size, least: float | None = None
+) -> None:
     """One picture's candidates against PyTorch's decode of every cell of the same heads."""
     all_boxes, all_scores = (v[0].numpy() for v in model.decoder.decode_all(list(map(torch.from_numpy, heads)), size))
     best, all_best = scores.max(axis=1), all_scores.max(axis=1)
     live = np.flatnonzero(~(best < 0))
-    count = min(len(all_best), len(best), model.decoder.sure_cells(model.classes) or len(best))
-    if not np.allclose(np.sort(best)[-count:], np.sort(all_best)[-count:], rtol=0, atol=_SCORE_TOLERANCE):
+    due = len(best) if least is None else max(1, np.count_nonzero(all_best > least + _SCORE_TOLERANCE))
+    count = min(len(all_best), due, model.decoder.sure_cells(model.classes) or due)
+    if count > len(best) or not np.allclose(
+        np.sort(best)[-count:], np.sort(all_best)[-count:], rtol=0, atol=_SCORE_TOLERANCE
+    ):
         raise StageError("decode", "the selected cells do not have PyTorch's best scores")
     for row in live[np.linspace(0, len(live) - 1, 64).astype(int)]:
         slack = _BOX_TOLERANCE + 1e-4 * np.abs(boxes[row]).max()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from detbake.export.simulator import Simulator, execute
+from detbake.export.units import has_fixed_weights
 from detbake.plugins.builder import Builder
 
 _LARGEST_SAFE = float(np.finfo(np.float16).max) / 8
@@ -28,12 +29,6 @@ def value_nodes(graph: gs.Graph) -> list[gs.Node]:
             nodes.append(node)
             carrying.update(tensor.name for tensor in node.outputs)
     return nodes
-
-
-def has_fixed_weights(node: gs.Node) -> bool:
-    """A 2-D convolution whose weights and bias are constants."""
-    are_fixed = all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:])
-    return node.op == "Conv" and are_fixed and len(node.inputs[1].shape) == 4
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from detbake.core.errors import InputError
 from detbake.core.geometry import Placement
 from detbake.core.metadata import Metadata
 from detbake.core.progress import track
-from detbake.images.prepare import letterbox, normalise
+from detbake.images.prepare import fit, normalise
 from detbake.images.reading import read_picture
 from detbake.images.sources import list_pictures
 
@@ -59,7 +59,12 @@ class Photos:
     def canvases(self, title: str) -> Iterator[tuple[np.ndarray, Placement]]:
         """uint8 RGB [H, W, 3]"""
         for path in track(self.paths, title):
-            yield letterbox(read_picture(path), self.metadata.size, self.metadata.preprocess)
+            yield fit(read_picture(path), self.metadata)
+
+    def probes(self, count: int) -> np.ndarray:
+        """uint8 RGB [count, H, W, 3], all padded to the full size."""
+        photos = replace(self.at_most(count), metadata=replace(self.metadata, minimal_padding=False))
+        return np.stack([canvas for canvas, _ in photos.canvases("Reading photos")])
 
     def inputs(self, title: str) -> Iterator[np.ndarray]:
         """float32 [1, 3, H, W], as the network takes them."""

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import onnx
 import torch
 
@@ -18,9 +17,11 @@ from detbake.core.metadata import Metadata, Origin
 from detbake.core.spec import (
     DEFAULT_MIN_AGREEMENT,
     MAX_BATCH,
+    ExportTarget,
     InputType,
     Int8Budget,
     NmsChoice,
+    NmsForm,
     NmsSettings,
     Precision,
     Size,
@@ -34,7 +35,7 @@ from detbake.export.assembly import assemble
 from detbake.export.check import check_export
 from detbake.export.photos import Photos
 from detbake.export.precision import lower_precision
-from detbake.export.tracing import trace_decode, trace_network
+from detbake.export.tracing import trace_network
 from detbake.labels.names import read_names
 from detbake.models.custom import CustomModel
 from detbake.models.hubs import locate
@@ -68,6 +69,7 @@ def export_onnx(
     min_int8: float | None = None,
     nms: NmsChoice = "auto",
     input: InputType = "uint8",
+    target: ExportTarget = "tensorrt",
 ) -> Metadata:
     """Export a checkpoint to one ONNX file that goes from pixels to final boxes, and return its metadata.
 
@@ -78,6 +80,7 @@ def export_onnx(
     require_choice("nms", nms, NmsChoice)
     budget = Int8Budget(DEFAULT_MIN_AGREEMENT if min_agreement is None else min_agreement, min_int8)
     _check_precision(precision, calib, has_budget=(min_agreement, min_int8) != (None, None))
+    _check_target(target, precision, nms)
     if batch != "dynamic":
         require_count('batch, unless it is "dynamic",', batch, MAX_BATCH)
     require_writable(output, *(Path(file) for file in (checkpoint, names, cfg) if isinstance(file, str | os.PathLike)))
@@ -99,13 +102,17 @@ def export_onnx(
         agnostic=agnostic,
         max_candidates=max_candidates,
     )
-    form = ("plugin" if settings.rule == "iou" else "static") if nms == "auto" else nms
+    usual: NmsForm = "static" if settings.rule != "iou" else "onnx" if target == "cpu" else "plugin"
+    form = usual if nms == "auto" else nms
+    # A user's own network may have its size built in, so it keeps that unless told otherwise.
+    takes_any_size = dynamic_size or not (model.fixed_size or isinstance(checkpoint, CustomModel))
+    is_tight = target == "cpu" and batch == 1 and takes_any_size and model.preprocess.placement != "stretch"
     metadata = Metadata(
         family=loaded.family,
         class_names=loaded.class_names,
         size=_input_size(model, size, dynamic_size),
         stride=model.stride,
-        dynamic_size=dynamic_size,
+        dynamic_size=dynamic_size or is_tight,
         batch=None if batch == "dynamic" else batch,
         input=input,
         precision=precision,
@@ -113,14 +120,16 @@ def export_onnx(
         nms_form=form,
         nms=settle_rule(form, settings),
         origin=Origin(loaded.file, loaded.sha256, loaded.weights, __version__, str(torch.__version__)),
+        target=target,
+        minimal_padding=is_tight,
     )
 
     photos = None if calib is None else Photos.find(Path(calib), metadata)
     network, quantization = lower_precision(trace_network(model, metadata), model, metadata, photos, budget)
     metadata = replace(metadata, quantization=quantization)
-    exported = assemble(network, trace_decode(model, metadata), metadata)
+    exported = assemble(network, model, metadata)
     # INT8's ranges were fitted to the photos, and need not suit a generated picture.
-    probes = np.stack([canvas for canvas, _ in photos.at_most(2).canvases("Reading photos")]) if photos else None
+    probes = photos.probes(2) if photos else None
     check_export(exported, model, metadata, probes)
     log.info("Checked the network, decode and NMS against PyTorch")
     write_together({output: exported.SerializeToString()})
@@ -144,6 +153,14 @@ def _with_iou(own: NmsSettings, iou: float | None, agnostic: bool) -> NmsSetting
     return own if iou is None else replace(own, iou=float(iou))
 
 
+def _check_target(target: ExportTarget, precision: Precision, nms: NmsChoice) -> None:
+    require_choice("target", target, ExportTarget)
+    if target == "cpu" and precision == "fp16":
+        raise InputError("--target cpu takes --precision fp32 or int8: onnxruntime has no FP16 convolution for the CPU")
+    if target == "cpu" and nms == "plugin":
+        raise InputError("--nms plugin is for TensorRT; with --target cpu, leave it out")
+
+
 def _check_precision(precision: Precision, calib: PathLike | None, has_budget: bool) -> None:
     require_choice("precision", precision, Precision)
     if precision == "int8" and calib is None:
@@ -156,4 +173,4 @@ def _check_precision(precision: Precision, calib: PathLike | None, has_budget: b
 
 def float_graph(model: Model, metadata: Metadata) -> onnx.ModelProto:
     """The FP32 artifact, unchecked."""
-    return assemble(trace_network(model, metadata), trace_decode(model, metadata), metadata)
+    return assemble(trace_network(model, metadata), model, metadata)

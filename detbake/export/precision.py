@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -9,9 +10,15 @@ import onnx_graphsurgeon as gs
 from detbake.core.errors import CheckError
 from detbake.core.metadata import Metadata, Quantization
 from detbake.core.spec import PIXELS, Int8Budget
+from detbake.export.assembly import selects_by_score
 from detbake.export.check import check_heads, probe_pictures
 from detbake.export.half import HalfPlan, plan_half, run_rounded, to_half, value_nodes
+from detbake.export.int8.quantize import quantize
+from detbake.export.int8.symmetric import TensorRtScheme
+from detbake.export.int8.unsigned import CpuScheme
 from detbake.export.photos import Photos
+from detbake.export.sparse import sparse_units
+from detbake.export.tracing import network_rule
 from detbake.images.prepare import normalise
 from detbake.models.model import Model
 from detbake.plugins.artifact import to_onnx
@@ -27,18 +34,22 @@ def lower_precision(
 ) -> tuple[gs.Graph, Quantization | None]:
     if metadata.precision == "fp32":
         return network, None
-    pixels = normalise(probe_pictures(metadata.size, 1), metadata.preprocess)
+    probe, rule = probe_pictures(metadata.size, 1), network_rule(metadata)
+    pixels = normalise(probe, metadata.preprocess)
     # Checked now, while the tolerance is tight: later, a tracing fault could hide in the rounding.
-    check_heads(cpu_session(to_onnx(network).SerializeToString()).run(None, {PIXELS: pixels}), model, pixels, "fp32")
+    heads = cpu_session(to_onnx(network).SerializeToString()).run(None, {PIXELS: normalise(probe, rule)})
+    check_heads(heads, model, pixels, "fp32")
+    if metadata.target == "cpu":
+        assert photos is not None
+        units = sparse_units(network, model.grid).values() if selects_by_score(model, metadata) else ()
+        scheme = CpuScheme(network, {unit.conv.name for unit, _, _ in units})
+        return quantize(scheme, model.decoder, replace(photos, metadata=replace(metadata, preprocess=rule)), budget)
     half = _plan_half(network, metadata, photos)
     check_heads(run_rounded(network, half.keep_float32, pixels), model, pixels, "fp16")
     if metadata.precision == "fp16":
         return to_half(network, half), None
-
-    from detbake.export.int8.quantize import quantize
-
     assert photos is not None
-    return quantize(network, model.decoder, photos, half, budget)
+    return quantize(TensorRtScheme(network, half), model.decoder, photos, budget)
 
 
 def _plan_half(network: gs.Graph, metadata: Metadata, photos: Photos | None) -> HalfPlan:

@@ -6,6 +6,8 @@ Kept apart, precision can be lowered in the first without any rule for telling w
 import io
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import onnx
 import onnx_graphsurgeon as gs
@@ -14,8 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from detbake.core.metadata import Metadata
-from detbake.core.spec import CANDIDATE_NAMES, PIXELS
+from detbake.core.spec import CANDIDATE_NAMES, PIXELS, THRESHOLD_NAME, Preprocess
+from detbake.export.rewrites import passes_for, rewrite
+from detbake.export.rewrites.stem import fold_normalisation
 from detbake.models.decode import Decoder
+from detbake.models.layers import Wired
 from detbake.models.model import Model
 from detbake.plugins.artifact import IR_VERSION, OPSET, to_onnx
 
@@ -24,11 +29,30 @@ BATCH, HEIGHT, WIDTH = "batch", "height", "width"
 
 def opset_for(metadata: Metadata) -> int:
     """Q/DQ on FP16 needs 19. Others stay on 18, as onnxruntime's CUDA provider has lacked kernels for 19."""
-    return 19 if metadata.precision == "int8" else OPSET
+    return 19 if (metadata.precision, metadata.target) == ("int8", "tensorrt") else OPSET
 
 
 def trace_network(model: Model, metadata: Metadata) -> gs.Graph:
     """`pixels` to raw heads. It takes a single picture whatever the batch, so that it can be measured cheaply."""
+    network = rewrite(_plain_network(model, metadata), passes_for(metadata))
+    if takes_raw_pixels(metadata):
+        rewrite(network, [partial(fold_normalisation, rule=metadata.preprocess)])
+    return network
+
+
+def takes_raw_pixels(metadata: Metadata) -> bool:
+    """Not for TensorRT, which fuses the input's arithmetic itself, and whose FP16 would lose weights divided by 255."""
+    return metadata.target == "cpu" and metadata.input == "uint8"
+
+
+def network_rule(metadata: Metadata) -> Preprocess:
+    """What `pixels` must be made by."""
+    raw = Preprocess(divisor=1.0)
+    fields = {name: getattr(raw, name) for name in ("color", "divisor", "mean", "std")}
+    return replace(metadata.preprocess, **fields) if takes_raw_pixels(metadata) else metadata.preprocess
+
+
+def _plain_network(model: Model, metadata: Metadata) -> gs.Graph:
     axes = ({} if metadata.batch == 1 else {0: BATCH}) | ({2: HEIGHT, 3: WIDTH} if metadata.dynamic_size else {})
     example = torch.zeros(1, 3, *metadata.size)
     if model.graph is not None:
@@ -55,6 +79,29 @@ def trace_decode(model: Model, metadata: Metadata) -> gs.Graph:
         grows = metadata.dynamic_size and metadata.nms_form == "none"
         output.shape = [metadata.batch or BATCH, "cells" if grows else example.shape[1], example.shape[2]]
     return graph
+
+
+def trace_selection(model: Model, metadata: Metadata) -> tuple[gs.Graph, gs.Graph]:
+    """The two halves of a decode that selects by score: from gates to masks, and from rows to candidates."""
+    decoder, pixels, opset = model.grid, torch.zeros(1, 3, *metadata.size), opset_for(metadata)
+    maps = dict(zip(decoder.head_names, model.network(pixels), strict=True))
+    gates, levels = {name: maps[name] for name in decoder.gate_heads}, range(len(decoder.strides))
+    rows = {name: head[0, :, :1, 0].T.repeat(2, 1) for name, head in maps.items() if name not in gates}
+    positions = {f"positions{level}": torch.zeros(2, dtype=torch.int64) for level in levels}
+    axes = {name: {0: f"{name}_0"} for name in (*rows, *positions)}
+    if metadata.dynamic_size:
+        axes |= {name: {2: f"{name}_2", 3: f"{name}_3"} for name in (PIXELS, *gates)}
+
+    def decode(module: nn.Module, pixels: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
+        size = pixels.shape[2:] if metadata.dynamic_size else metadata.size
+        return decoder.decode_at(values[: len(maps)], values[len(maps) :], size)
+
+    gating = Wired(lambda module, threshold, *heads: decoder.gate(heads, threshold))
+    masks = _trace(gating, {THRESHOLD_NAME: torch.zeros(1), **gates}, [f"mask{n}" for n in levels], axes, opset)
+    graph = _trace(Wired(decode), {PIXELS: pixels, **maps, **rows, **positions}, CANDIDATE_NAMES, axes, opset)
+    for output, width in zip(graph.outputs, (4, model.classes), strict=True):
+        output.shape = [1, "cells", width]
+    return masks, graph
 
 
 def _size_axes(head: Tensor) -> range:
@@ -94,7 +141,7 @@ def _trace(
             buffer,  # type: ignore[arg-type]
             input_names=list(examples),
             output_names=list(outputs),
-            dynamic_axes=axes,
+            dynamic_axes={name: free for name, free in axes.items() if name in examples},
             opset_version=opset,
             dynamo=False,
         )

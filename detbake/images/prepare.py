@@ -7,9 +7,17 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from detbake.core.geometry import Placement, place, sampling
+from detbake.core.geometry import Placement, place, sampling, tight_canvas
 from detbake.core.metadata import Metadata
 from detbake.core.spec import Preprocess, Size
+
+
+def fit(pixels: np.ndarray, metadata: Metadata) -> tuple[np.ndarray, Placement]:
+    """`letterbox` as an artifact's metadata asks."""
+    size, rule = metadata.size, metadata.preprocess
+    if metadata.minimal_padding:
+        size = tight_canvas((pixels.shape[0], pixels.shape[1]), size, rule, metadata.stride)
+    return letterbox(pixels, size, rule)
 
 
 def letterbox(pixels: np.ndarray, size: Size, rule: Preprocess) -> tuple[np.ndarray, Placement]:

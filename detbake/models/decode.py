@@ -81,6 +81,12 @@ class GridDecoder:
         kinds = {"sigmoid": ("classes", "quality"), "softmax": ("quality",), "none": ()}[self.score_rule.activation]
         return [name for name in self.head_names if name.endswith(kinds)]
 
+    @property
+    def gate_heads(self) -> list[str]:
+        """The maps that tell which positions can reach a threshold."""
+        kinds = "quality" if self.score_rule.is_gated_by_quality else ("classes", "quality")
+        return [name for name in self.head_names if name.endswith(kinds)]
+
     def sure_cells(self, classes: int) -> int | None:
         return max(1, self.pairs_per_level // classes) if self.pairs_per_level else self.pairs_per_class
 
@@ -105,30 +111,66 @@ class GridDecoder:
             scores.append(_keep_best(level_scores, self.pairs_per_level, per_class=False))
         return torch.cat(boxes, 1), torch.cat(scores, 1)
 
+    def gate(self, gates: Sequence[Tensor], threshold: Tensor) -> list[Tensor]:
+        """From one picture's `gate_heads`, each level's float mask [1, 1, H, W] of the positions that may be needed."""
+        masks, count = [], len(gates) // len(self.strides)
+        for level, anchors in enumerate(self.anchors):
+            own = gates[level * count : (level + 1) * count]
+            ceilings = self.score_rule.ceiling(*(_by_cell(gate, len(anchors)) for gate in own))
+            # The slack is for a sigmoid that rounds differently when the score itself is computed.
+            passes = (ceilings.reshape(len(anchors), -1).amax(0) >= threshold * 0.999).float()
+            # The first position is always taken, since few operators are at ease with no rows.
+            masks.append(torch.cat([torch.ones(1), passes[1:]]).reshape(1, 1, *own[0].shape[2:]))
+        return masks
+
+    def decode_at(
+        self, heads: Sequence[Tensor], positions: Sequence[Tensor], size: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
+        """Boxes [1, K, 4] and scores [1, K, C] of the cells at each level's flat `positions` [n].
+
+        The `gate_heads` are whole maps, and the others rows [n, channels] for those positions.
+        """
+        kinds, boxes, priors, scores = len(self.map_kinds), [], [], []
+        for level, (places, anchors) in enumerate(zip(positions, self.anchors, strict=True)):
+            own = self._with_peaks(heads[level * kinds : (level + 1) * kinds])
+            columns = [head.flatten(2)[:, :, places] if head.ndim == 4 else head.T[None] for head in own]
+            raw, *scoring = (_by_cell(values, len(anchors)) for values in columns)
+            grid = own[-1].shape[2:]
+            rows = places // grid[1]
+            boxes.append(raw)
+            priors.append(self._priors(level, rows, places - rows * grid[1], grid, size))
+            scores.append(_keep_best(self.score_rule(*scoring).transpose(1, 2), self.pairs_per_level, False, True))
+        corners = self._boxes(torch.cat(boxes, 2).transpose(1, 2), torch.cat(priors)[None], size)
+        return corners, _keep_best(torch.cat(scores, 1), self.pairs_per_class, True, True)
+
+    def _with_peaks(self, heads: Sequence[Tensor]) -> list[Tensor]:
+        kinds = len(self.map_kinds)
+        return [self.score_rule.on_map(head) if index % kinds == 1 else head for index, head in enumerate(heads)]
+
     def _flatten(self, heads: Sequence[Tensor], size: Sequence[int]) -> tuple[list[list[Tensor]], list[Tensor]]:
         """For each kind of map, every level as [B, values, cells]; and for each level, its priors [cells, 6]."""
-        kinds = len(self.map_kinds)
-        heads = [self.score_rule.on_map(head) if index % kinds == 1 else head for index, head in enumerate(heads)]
+        kinds, heads = len(self.map_kinds), self._with_peaks(heads)
         maps = [
-            [
-                head.reshape(head.shape[0], int(head.shape[1]) // len(anchors), -1)
-                for head, anchors in zip(heads[kind::kinds], self.anchors, strict=True)
-            ]
+            [_by_cell(head, len(anchors)) for head, anchors in zip(heads[kind::kinds], self.anchors, strict=True)]
             for kind in range(kinds)
         ]
-        return maps, [self._priors(level, head.shape[2:], size) for level, head in enumerate(heads[::kinds])]
+        grids = enumerate(head.shape[2:] for head in heads[::kinds])
+        return maps, [self._priors(n, torch.arange(g[0])[:, None], torch.arange(g[1]), g, size) for n, g in grids]
 
-    def _priors(self, level: int, grid: Sequence[int], size: Sequence[int]) -> Tensor:
-        """[A * H * W, 6]: each cell's point, unit and anchor size, as x, y pairs in pixels."""
+    def _priors(self, level: int, rows: Tensor, columns: Tensor, grid: Sequence[int], size: Sequence[int]) -> Tensor:
+        """[A * positions, 6]: each cell's point, unit and anchor size, as x, y pairs in pixels."""
         step_y, step_x = (
             {"stride": self.strides[level], "floor": side // cells, "even": side / cells}[self.spacing]
             for side, cells in zip(size, grid, strict=True)
         )
-        (rows, columns), anchors, (offset, reach) = grid, self.anchors[level], self.coding.frame(level)
-        x, y = (torch.arange(columns).float() + offset) * step_x, (torch.arange(rows).float() + offset) * step_y
-        widths, heights = torch.tensor(anchors, dtype=torch.float32).T[..., None, None]
-        values = (x, y[:, None], step_x * float(reach), step_y * float(reach), widths, heights)
-        return torch.stack([torch.zeros(len(anchors), rows, columns) + value for value in values], 3).reshape(-1, 6)
+        offset, reach = self.coding.frame(level)
+        # One sum of terms that broadcast takes far fewer nodes than stacking six columns.
+        x, y, unit_x, unit_y = torch.eye(6)[:4]
+        across, down = x * step_x, y * step_y
+        anchors = torch.nn.functional.pad(torch.tensor(self.anchors[level], dtype=torch.float32), (4, 0))
+        fixed = anchors + (across + down) * offset + (unit_x * step_x + unit_y * step_y) * reach
+        places = columns.float()[..., None] * across + rows.float()[..., None] * down
+        return (fixed[:, None] + places.reshape(-1, 6)).reshape(-1, 6)
 
     def _select(
         self, maps: list[list[Tensor]], priors: Tensor, size: Sequence[int], count: int, any_size: bool
@@ -194,6 +236,11 @@ def by_value(channels: int, anchors: int, start: int = 0, stop: int | None = Non
     return torch.arange(channels).view(anchors, -1)[:, start:stop].T.flatten()
 
 
+def _by_cell(head: Tensor, anchors: int) -> Tensor:
+    """[B, values, cells] from [B, values * anchors, ...]."""
+    return head.reshape(head.shape[0], int(head.shape[1]) // anchors, -1)
+
+
 def _best_cells(rank: Tensor, count: int, any_size: bool) -> tuple[Tensor, Tensor | None]:
     """Indices [B, K] into `rank` [B, N] and, with `any_size`, which of them are cells and not filling."""
     if not any_size:
@@ -213,9 +260,10 @@ def _gather(values: Tensor, cells: Tensor) -> Tensor:
     return values.gather(2, cells[:, None].expand(-1, int(values.shape[1]), -1))
 
 
-def _keep_best(scores: Tensor, count: int | None, per_class: bool) -> Tensor:
+def _keep_best(scores: Tensor, count: int | None, per_class: bool, any_length: bool = False) -> Tensor:
     """Reject all of `scores` [B, K, C] but the `count` best, of each class or of all together."""
     rivals = scores.transpose(1, 2) if per_class else scores.flatten(1)[:, None]
-    if count is None or int(rivals.shape[2]) <= count:
+    if count is None or (not any_length and int(rivals.shape[2]) <= count):
         return scores
+    rivals = torch.nn.functional.pad(rivals, (0, count), value=_REJECTED) if any_length else rivals
     return torch.where(scores >= rivals.topk(count).values[:, None, :, -1], scores, _REJECTED)

@@ -1,6 +1,6 @@
 """Score rules: how a cell's class and quality values become a score for each class."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -53,6 +53,17 @@ class ScoreRule:
         if self.activation == "sigmoid":  # the score rises with the class logit, so one sigmoid a cell is enough
             return self(classes.amax(1, keepdim=True), quality).squeeze(1)
         return self(classes, quality).amax(1)
+
+    @property
+    def is_gated_by_quality(self) -> bool:
+        """Objectness alone rules out most cells. Centre-ness, under its root, does not."""
+        return bool(self.quality) and self.power == 1 and self.activation != "none"
+
+    def ceiling(self, *gates: Tensor) -> Tensor:
+        """[B, N], which no score of a cell exceeds: from its quality if that gates, else from all that `best` takes."""
+        if not self.is_gated_by_quality:
+            return self.best(*gates)
+        return replace(self, activation="sigmoid", background=False).best(torch.full((1, 1, 1), -_NEVER), *gates)
 
 
 CLASS = ScoreRule()

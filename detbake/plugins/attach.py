@@ -7,10 +7,10 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from detbake.core.errors import InputError
-from detbake.core.spec import CANDIDATE_NAMES, OUTPUT_NAMES, NmsForm, NmsSettings
+from detbake.core.spec import CANDIDATE_NAMES, OUTPUT_NAMES, THRESHOLD_NAME, NmsForm, NmsSettings
 from detbake.plugins.builder import Builder
 from detbake.plugins.onnx_form import onnx_nms
-from detbake.plugins.pairs import all_class_pairs, best_class_pairs, best_pairs, counted_rows, spread_scores
+from detbake.plugins.pairs import all_class_pairs, best_class_pairs, best_pairs, counted_rows, live_count, spread_scores
 from detbake.plugins.plugin_form import plugin_nms
 from detbake.plugins.reference import LAST_PIXEL
 from detbake.plugins.static_form import static_nms
@@ -33,7 +33,7 @@ def settle_rule(form: NmsForm, settings: NmsSettings) -> NmsSettings:
 
 
 def attach_nms(graph: gs.Graph, form: NmsForm, settings: NmsSettings) -> None:
-    """The graph must hold `boxes` [B, K, 4] and `scores` [B, K, C], with K and C known."""
+    """The graph must hold `boxes` [B, K, 4] and `scores` [B, K, C], with C known. K may vary in a batch of one."""
     tensors = graph.tensors()
     for name in CANDIDATE_NAMES:
         if name not in tensors or not tensors[name].shape:
@@ -44,16 +44,21 @@ def attach_nms(graph: gs.Graph, form: NmsForm, settings: NmsSettings) -> None:
     if form == "none":
         return
 
-    b, cap = Builder(graph, "nms"), settings.candidate_cap(form)
+    if THRESHOLD_NAME in tensors:
+        tensors[THRESHOLD_NAME].values = np.array([settings.conf], np.float32)
+    b, most = Builder(graph, "nms"), settings.candidate_cap(form)
     batch, cells, classes = scores.shape
+    cells = cells if isinstance(cells, int) else None
     if settings.inclusive:
         boxes = b.op("Add", boxes, LAST_PIXEL[None, None])
     if settings.multi_label:
-        pairs = all_class_pairs(b, boxes, scores, cells, classes, cap)
+        pairs = all_class_pairs(
+            b, boxes, scores, cells, classes, most if cells else live_count(b, scores, settings, most)
+        )
     else:
         pairs = best_class_pairs(b, boxes, scores, cells)
-        if form == "static" or cells > cap:
-            pairs = best_pairs(b, pairs, cap)
+        if form == "static" or not cells or cells > most:
+            pairs = best_pairs(b, pairs, most if cells else live_count(b, pairs.scores, settings, most))
     if form == "static":
         outputs = static_nms(b, pairs, settings)
     else:

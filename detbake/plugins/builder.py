@@ -29,9 +29,9 @@ class Builder:
         result.dtype, result.shape = np.dtype(dtype), tensor.shape
         return result
 
-    def top(self, values: gs.Tensor, count: int) -> list[gs.Variable]:
+    def top(self, values: gs.Tensor, count: int | gs.Tensor) -> list[gs.Variable]:
         """The `count` largest along the last axis, best first, and their indices."""
-        return list(self.node("TopK", (values, [count]), 2, {}).outputs)
+        return list(self.node("TopK", (values, [count] if isinstance(count, int) else count), 2, {}).outputs)
 
 
 def _as_tensor(value: Any, name: str) -> gs.Tensor:

@@ -10,7 +10,9 @@ from detbake.plugins.builder import Builder
 from detbake.plugins.pairs import REJECTED, best_class_pairs, write_outputs
 
 
-def onnx_nms(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, rows: int, settings: NmsSettings) -> list[gs.Tensor]:
+def onnx_nms(
+    b: Builder, boxes: gs.Tensor, scores: gs.Tensor, rows: int | None, settings: NmsSettings
+) -> list[gs.Tensor]:
     """Takes the plugin's own inputs: boxes [B, rows, 4], and scores [B, rows, C] with one live score a row."""
     pairs = best_class_pairs(b, boxes, scores, rows)
     by_class = b.op("Unsqueeze", pairs.scores, [1]) if settings.agnostic else b.op("Transpose", scores, perm=[0, 2, 1])

@@ -1,6 +1,6 @@
 """What all three forms share: ranking box-class pairs before suppression, and writing the outputs after it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -20,28 +20,42 @@ class Pairs:
     """float32 [B, count]"""
     classes: gs.Tensor
     """int32 [B, count]"""
-    count: int
+    count: int | None
+    """None where it depends on the picture."""
 
 
-def best_class_pairs(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, cells: int) -> Pairs:
+def best_class_pairs(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, cells: int | None) -> Pairs:
     """From boxes [B, cells, 4] and scores [B, cells, C], in their own order."""
     classes = b.cast(b.op("ArgMax", scores, axis=2, keepdims=0), np.int32)
     return Pairs(boxes, b.op("ReduceMax", scores, [2], keepdims=0), classes, cells)
 
 
-def all_class_pairs(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, cells: int, classes: int, cap: int) -> Pairs:
+def all_class_pairs(
+    b: Builder, boxes: gs.Tensor, scores: gs.Tensor, cells: int | None, classes: int, cap: int | gs.Tensor
+) -> Pairs:
     """The `cap` best of every box with every class, best first."""
-    count = min(cap, cells * classes)
-    best, flat = b.top(b.op("Reshape", scores, [0, -1]), count)
+    count = _at_most(cap, cells and cells * classes)
+    best, flat = b.top(b.op("Reshape", scores, [0, -1]), count or cap)
     cell = b.op("Div", flat, classes)
     class_ids = b.cast(b.op("Sub", flat, b.op("Mul", cell, classes)), np.int32)
     return Pairs(_gather_boxes(b, boxes, cell), best, class_ids, count)
 
 
-def best_pairs(b: Builder, pairs: Pairs, cap: int) -> Pairs:
+def live_count(b: Builder, scores: gs.Tensor, settings: NmsSettings, cap: int) -> gs.Tensor:
+    """int64 [1]: how many of one picture's `scores` reach the threshold, kept from 1 to `cap`."""
+    live = b.op("ReduceSum", b.cast(b.op("GreaterOrEqual", scores, float(settings.conf)), np.int64), keepdims=0)
+    return b.op("Min", b.op("Max", live, [1]), [cap])
+
+
+def _at_most(cap: int | gs.Tensor, available: int | None) -> int | None:
+    """A `cap` that is a tensor is known to fit."""
+    return min(cap, available) if isinstance(cap, int) and available else None
+
+
+def best_pairs(b: Builder, pairs: Pairs, cap: int | gs.Tensor) -> Pairs:
     """The `cap` best, best first."""
-    count = min(cap, pairs.count)
-    best, rows = b.top(pairs.scores, count)
+    count = _at_most(cap, pairs.count)
+    best, rows = b.top(pairs.scores, count or cap)
     return Pairs(_gather_boxes(b, pairs.boxes, rows), best, b.op("GatherElements", pairs.classes, rows, axis=1), count)
 
 
@@ -53,14 +67,14 @@ def spread_scores(b: Builder, pairs: Pairs, classes: int) -> gs.Tensor:
 
 def write_outputs(b: Builder, survivors: Pairs, settings: NmsSettings) -> list[gs.Tensor]:
     """The four outputs, from pairs whose suppressed members score REJECTED."""
-    best = best_pairs(b, survivors, settings.max_det)
-    if spare := settings.max_det - best.count:
-        best = replace(
-            best,
-            boxes=b.op("Pad", best.boxes, [0, 0, 0, 0, spare, 0]),
-            scores=b.op("Pad", best.scores, [0, 0, 0, spare], REJECTED),
-            classes=b.op("Pad", best.classes, [0, 0, 0, spare]),
+    if spare := max(0, settings.max_det - (survivors.count or 0)):
+        survivors = Pairs(
+            boxes=b.op("Pad", survivors.boxes, [0, 0, 0, 0, spare, 0]),
+            scores=b.op("Pad", survivors.scores, [0, 0, 0, spare], REJECTED),
+            classes=b.op("Pad", survivors.classes, [0, 0, 0, spare]),
+            count=settings.max_det,
         )
+    best = best_pairs(b, survivors, settings.max_det)
     return keep_rows(b, best, b.op("GreaterOrEqual", best.scores, float(settings.conf)))
 
 

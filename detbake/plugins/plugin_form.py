@@ -30,7 +30,9 @@ def plugin_fields(settings: NmsSettings) -> dict[str, float | int | str]:
     }
 
 
-def plugin_nms(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, rows: int, settings: NmsSettings) -> list[gs.Tensor]:
+def plugin_nms(
+    b: Builder, boxes: gs.Tensor, scores: gs.Tensor, rows: int | None, settings: NmsSettings
+) -> list[gs.Tensor]:
     """Takes boxes [B, rows, 4], and scores [B, rows, C] with one live score a row."""
     fields = plugin_fields(settings)
     node = b.node(PLUGIN_NAME, (boxes, scores), 4, fields)
@@ -45,7 +47,7 @@ def plugin_nms(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, rows: int, setti
     return keep_rows(b, found, b.op("And", is_counted, b.op("GreaterOrEqual", found.scores, float(settings.conf))))
 
 
-def _stand_in(opset: int, rows: int, settings: NmsSettings, field_names: list[str]) -> gs.Function:
+def _stand_in(opset: int, rows: int | None, settings: NmsSettings, field_names: list[str]) -> gs.Function:
     boxes, scores = (gs.Variable(name) for name in CANDIDATE_NAMES)
     function = gs.Function(
         PLUGIN_NAME,

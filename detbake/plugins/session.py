@@ -17,12 +17,14 @@ from detbake.core.spec import Device
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
+_CPU_MARK = b'"target": "cpu"'
+"""In the metadata, which onnxruntime shows only after the options that depend on it have been set."""
 
 
 def open_session(model: bytes, device: Device) -> tuple[ort.InferenceSession, str]:
     """The session, and where it runs. "auto" takes CUDA where it works, and says why not where it does not."""
     name, reason = f"onnxruntime {ort.__version__}", ""
-    if device != "cpu":
+    if device == "cuda" or (device == "auto" and not is_for_cpu(model)):
         try:
             return cuda_session(model), f"{name} on CUDA"
         except RuntimeError as error:
@@ -32,8 +34,16 @@ def open_session(model: bytes, device: Device) -> tuple[ort.InferenceSession, st
     return cpu_session(model), f"{name} on the CPU{reason}"
 
 
-def cpu_session(model: bytes) -> ort.InferenceSession:
-    return ort.InferenceSession(model, _options(), providers=[_CPU])
+def runs_on_cpu(session: ort.InferenceSession) -> bool:
+    return _CUDA not in session.get_providers()
+
+
+def is_for_cpu(model: bytes) -> bool:
+    return model.rfind(_CPU_MARK) >= 0
+
+
+def cpu_session(model: bytes, threads: int | None = None) -> ort.InferenceSession:
+    return ort.InferenceSession(model, _options(is_for_cpu(model), threads), providers=[_CPU])
 
 
 def cuda_session(model: bytes, profile_prefix: str = "") -> ort.InferenceSession:
@@ -69,12 +79,14 @@ def nodes_on_cpu(profile: Path) -> Counter[str]:
     return Counter(detail["op_name"] for detail in details if detail.get("provider") == _CPU)
 
 
-def _options() -> ort.SessionOptions:
+def _options(integer_kernels: bool = False, threads: int | None = None) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY  # every error also arrives as an exception
-    options.intra_op_num_threads = usable_cores()
-    # Execute Q/DQ as written. onnxruntime's integer kernels round differently from TensorRT's.
-    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    options.intra_op_num_threads = threads or usable_cores()
+    if integer_kernels:  # x86 without VNNI would saturate its sums
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    else:  # execute Q/DQ as written, since the integer kernels round differently from TensorRT's
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     # Between runs, spinning threads would take the cores that decode the next picture.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

@@ -69,6 +69,10 @@ def _overlap(b: Builder, ranked: Pairs, settings: NmsSettings) -> gs.Tensor:
 def _outranks(b: Builder, ranked: Pairs, settings: NmsSettings) -> gs.Tensor:
     """bool [B, count, count]: where the row's pair is better than the column's, and competes with it."""
     # Adding a zero that depends on the data keeps builders from storing the whole triangle as a constant.
-    ranks = b.op("Add", b.op("Min", ranked.classes, np.int32(0)), np.arange(ranked.count, dtype=np.int32)[None])
+    zeros = b.op("Min", ranked.classes, np.int32(0))
+    if ranked.count is None:
+        ranks = b.op("CumSum", b.op("Add", zeros, np.int32(1)), 1)
+    else:
+        ranks = b.op("Add", zeros, np.arange(ranked.count, dtype=np.int32)[None])
     is_better = _pairwise(b, "Less", ranks)
     return is_better if settings.agnostic else b.op("And", is_better, _pairwise(b, "Equal", ranked.classes))

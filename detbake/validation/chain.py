@@ -132,7 +132,7 @@ class _Chain:
     def _compare(self, link: Link, earlier: Sequence[Link]) -> dict[int, str]:
         """Fill in the link's figures, and return the photos that exceed a limit of its NMS."""
         metadata, nms, engine = link.metadata, link.metadata.nms, is_engine(link.artifact)
-        if (key := (metadata.size, nms)) not in self._references:
+        if (key := (metadata.size, metadata.minimal_padding, nms)) not in self._references:
             self._references[key] = run_reference(self.loaded.model, metadata, self.photos)
         reference = self._references[key]
         lowest = reference.found

@@ -12,9 +12,10 @@ from polygraphy.logger import G_LOGGER
 
 from detbake.core.metadata import Metadata
 from detbake.core.spec import INPUT_NAME
-from detbake.export.check import HEAD_TOLERANCE, rms, spread_of, with_outputs
+from detbake.export.check import HEAD_TOLERANCE, rms, spread_of
 from detbake.export.pipeline import float_graph
-from detbake.images.prepare import as_input, letterbox
+from detbake.export.probe import with_outputs
+from detbake.images.prepare import as_input, fit
 from detbake.images.reading import read_picture
 from detbake.models.model import Model
 from detbake.plugins.session import cpu_session
@@ -30,7 +31,7 @@ def first_diverging_layer(exported: onnx.ModelProto, model: Model, metadata: Met
     scopes = ("input/", "network/")
     makers = {name: node for node in exported.graph.node if node.name.startswith(scopes) for name in node.output}
     names = [name for name in makers if name in shared]
-    canvas = letterbox(read_picture(photo), metadata.size, model.preprocess)[0][None]
+    canvas = fit(read_picture(photo), replace(metadata, preprocess=model.preprocess))[0][None]
     feed = {INPUT_NAME: as_input(canvas.repeat(metadata.batch or 1, axis=0), metadata)}
     limit, worst = HEAD_TOLERANCE[metadata.precision], (0.0, "none")
     for start in range(0, len(names), _TENSORS_AT_ONCE):

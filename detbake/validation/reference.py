@@ -11,7 +11,7 @@ from detbake.core.detections import Detections
 from detbake.core.metadata import Metadata
 from detbake.core.progress import track
 from detbake.core.spec import NmsForm
-from detbake.images.prepare import letterbox, normalise
+from detbake.images.prepare import fit, normalise
 from detbake.images.reading import read_picture
 from detbake.metrics.fidelity import FLOOR
 from detbake.models.model import Model
@@ -45,7 +45,7 @@ def run_reference(model: Model, metadata: Metadata, photos: Sequence[Path]) -> R
     reference, nms = Reference([], [], []), metadata.nms
     lowest = replace(nms, conf=min(nms.conf, FLOOR))
     for photo in track(photos, "Detecting in PyTorch"):
-        canvas, at = letterbox(read_picture(photo), metadata.size, model.preprocess)
+        canvas, at = fit(read_picture(photo), replace(metadata, preprocess=model.preprocess))
         heads = model.network(torch.from_numpy(normalise(canvas[None], model.preprocess)))
         boxes, scores = (v.numpy() for v in model.decoder.decode_best(heads, canvas.shape[:2], _MOST_PAIRS, False))
         cap = nms.candidate_cap("static")

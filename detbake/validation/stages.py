@@ -9,13 +9,14 @@ import onnx
 
 from detbake.core.errors import StageError
 from detbake.core.metadata import Metadata
-from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME
-from detbake.export.check import check_decode, check_heads, check_nms, with_outputs
-from detbake.images.prepare import as_input, letterbox, normalise
+from detbake.core.spec import THRESHOLD_NAME
+from detbake.export.check import check_candidates, check_heads, check_nms
+from detbake.export.probe import Probe
+from detbake.export.tracing import network_rule
+from detbake.images.prepare import fit, normalise
 from detbake.images.reading import read_picture
 from detbake.models.model import Model
 from detbake.plugins.plugin_form import PLUGIN_NAME, plugin_fields
-from detbake.plugins.session import cpu_session
 
 _PIXEL_TOLERANCE = 1e-4
 """Of the input's range. Both sides are a subtraction and a multiplication in FP32."""
@@ -29,38 +30,30 @@ def check_preprocess(model: Model, metadata: Metadata) -> None:
 
 
 def check_graph(exported: onnx.ModelProto, model: Model, metadata: Metadata, photos: Sequence[Path]) -> None:
-    """Raises StageError."""
-    tensors = {name for node in exported.graph.node for name in node.output}
-    names = [*model.decoder.head_names, *CANDIDATE_NAMES]
-    if absent := [name for name in names if name not in tensors]:
-        raise StageError("network", f"the graph has no tensor {absent[0]}; it is of another model, or was rewritten")
-    entry = _network_input(exported)
-    session = cpu_session(with_outputs(exported, [entry, *names]))
-    decodes = []
+    """Raises StageError. The metadata must have passed `check_preprocess`."""
+    probe, runs = Probe(exported, model, metadata), []
     for photo in photos:
-        canvas = letterbox(read_picture(photo), metadata.size, model.preprocess)[0][None]
-        feed = {INPUT_NAME: as_input(canvas.repeat(metadata.batch or 1, axis=0), metadata)}
-        given, *heads, boxes, scores = session.run([entry, *names], feed)
-        heads, pixels = [head[-1:] for head in heads], normalise(canvas, model.preprocess)
-        _check_pixels(given[-1:], pixels)
+        canvas = fit(read_picture(photo), metadata)[0][None]
+        runs.append(seen := probe.run(canvas.repeat(metadata.batch or 1, axis=0)))
+        _check_pixels(seen.pixels[-1:], normalise(canvas, network_rule(metadata)))
+        heads = [head[-1:] for head in seen.heads]
         try:
-            check_heads(heads, model, pixels, metadata.precision)
+            check_heads(heads, model, normalise(canvas, model.preprocess), metadata.precision)
         except StageError:
             _check_color_order(heads, canvas, model, metadata)
             raise
-        decodes.append((heads, boxes[-1], scores[-1], model, canvas.shape[1:3]))
-    for arguments in decodes:
-        check_decode(*arguments)
+    for seen in runs:
+        check_candidates(probe, seen)
     if metadata.nms_form != "none":
         _check_plugin(exported, metadata)
-        check_nms(exported, boxes, scores, metadata)
+        check_nms(exported, seen.boxes, seen.scores, metadata)
+        _check_gate(exported, metadata)
 
 
-def _network_input(exported: onnx.ModelProto) -> str:
-    nodes = exported.graph.node
-    inside = [node for node in nodes if node.name.startswith("network/")]
-    outside = {name for node in nodes if not node.name.startswith("network/") for name in node.output}
-    return next((name for node in inside for name in node.input if name in outside), INPUT_NAME)
+def _check_gate(exported: onnx.ModelProto, metadata: Metadata) -> None:
+    for tensor in (tensor for tensor in exported.graph.initializer if tensor.name == THRESHOLD_NAME):
+        if (threshold := onnx.numpy_helper.to_array(tensor).item()) > np.float32(metadata.nms.conf):
+            raise StageError("decode", f"cells must score {threshold:g}, and the metadata says {metadata.nms.conf:g}")
 
 
 def _check_pixels(given: np.ndarray, pixels: np.ndarray) -> None:

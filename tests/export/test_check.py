@@ -48,8 +48,8 @@ def test_a_planted_fault_is_named_and_the_old_file_stays(fault, options, monkeyp
     stage, plant = FAULTS[fault]
     honest = pipeline.assemble
 
-    def assemble(network, decode, metadata):
-        graph = gs.import_onnx(honest(network, decode, metadata))
+    def assemble(network, model, metadata):
+        graph = gs.import_onnx(honest(network, model, metadata))
         plant(graph)
         return to_onnx(graph, metadata)
 

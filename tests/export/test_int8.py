@@ -230,7 +230,7 @@ def test_rounding_beats_nearest_on_smooth_inputs(attributes):
     (layer,), statistics = find_layers(graph), Statistics()
     *fitted, unseen = torch.nn.functional.interpolate(torch.randn(9, 8, 6, 6), 48, mode="bilinear").split(1)
     for inputs in fitted:
-        statistics.on_output(layer, inputs, torch.ones_like(execute(layer.conv, [inputs, weights])[0]))
+        statistics.on_output(layer, inputs, None, torch.ones_like(execute(layer.conv, [inputs, weights])[0]))
     rounded = round_weights(layer, statistics.moments[layer.name], None)
     steps = rounded.steps.view(-1, 1, 1, 1)
     ours, nearest = (

@@ -80,6 +80,9 @@ class GpuRunner:
             self._gpu.hold_until(self._uploaded, self._streams[0])
             return partial(self._wait, lane.start([item.payload for item in batch]))
 
+    def streaming(self) -> "GpuRunner":
+        return self
+
     def close(self) -> None:
         with self._quiet:
             self._closed = True

@@ -1,7 +1,9 @@
 """Fitting every layer's INT8 form. Which layers then use theirs is decided afterwards."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import onnx_graphsurgeon as gs
 from torch import Tensor
@@ -9,9 +11,9 @@ from torch import Tensor
 from detbake.core.progress import track
 from detbake.export.int8.errors import LayerErrors
 from detbake.export.int8.influence import observe
-from detbake.export.int8.layout import Layer, find_layers
+from detbake.export.int8.layout import Layer
 from detbake.export.int8.rounding import RoundedWeights, round_weights
-from detbake.export.int8.scales import Scaling, choose_scalings
+from detbake.export.int8.scales import Scaling
 from detbake.export.int8.statistics import Statistics
 from detbake.export.photos import Photos
 from detbake.export.simulator import Simulator
@@ -31,13 +33,39 @@ class Calibration:
     harms: dict[str, float]
     shares: dict[str, float]
     """Of all multiply-adds."""
+    sizes: dict[str, float]
+    """Each output's values, over all multiply-adds."""
 
 
-def calibrate(network: gs.Graph, decoder: Decoder, photos: Photos) -> Calibration:
-    simulator, layers, statistics = Simulator(network), find_layers(network), Statistics()
+class Scheme(Protocol):
+    """How one runtime wants its INT8."""
+
+    @property
+    def network(self) -> gs.Graph: ...
+
+    @property
+    def elsewhere(self) -> Collection[str]:
+        """Convolutions that stay in float, and count toward no share."""
+
+    def statistics(self) -> Statistics: ...
+
+    def layers(self) -> list[Layer]: ...
+
+    def in_float(self, calibration: Calibration) -> set[str]:
+        """Layers that gain nothing from INT8. By default they stay in float without spending the budget."""
+
+    def scalings(self, layers: Sequence[Layer], statistics: Statistics) -> dict[str, Scaling]: ...
+
+    def rewrite(self, calibration: Calibration, in_float: Collection[str]) -> gs.Graph:
+        """A copy of the network, with every layer but those `in_float` in INT8."""
+
+
+def calibrate(scheme: Scheme, decoder: Decoder, photos: Photos) -> Calibration:
+    simulator, layers, statistics = Simulator(scheme.network), scheme.layers(), scheme.statistics()
+    counted = [layer for layer in layers if layer.name not in scheme.elsewhere]
 
     def fit(photo_count: int) -> LayerErrors:
-        scalings = choose_scalings(network, layers, statistics)
+        scalings = scheme.scalings(layers, statistics)
         weights = {
             layer.name: round_weights(layer, statistics.moments[layer.name], scalings[layer.conv.inputs[0].name].gains)
             for layer in track(layers, "Rounding weights")
@@ -53,12 +81,14 @@ def calibrate(network: gs.Graph, decoder: Decoder, photos: Photos) -> Calibratio
     sample = photos.at_most(_PHOTOS_FOR_ERRORS)
     final = fit(len(sample))
     observe(simulator, layers, decoder, sample.inputs("Measuring errors"), final)
-    total = sum(statistics.multiply_adds.values())
+    total = sum(statistics.multiply_adds[layer.name] for layer in counted)
+    shares = {layer.name: statistics.multiply_adds[layer.name] / total for layer in counted}
     return Calibration(
-        layers,
+        counted,
         final.scalings,
         final.weights,
-        mean_errors={layer.name: final.mean_error(layer) for layer in layers},
-        harms={layer.name: (draft.harm(layer) + final.harm(layer)) / 2 for layer in layers},
-        shares={layer.name: statistics.multiply_adds[layer.name] / total for layer in layers},
+        mean_errors={layer.name: final.mean_error(layer) for layer in counted},
+        harms={layer.name: (draft.harm(layer) + final.harm(layer)) / 2 for layer in counted},
+        shares=shares,
+        sizes={layer.name: shares[layer.name] / math.prod(layer.conv.inputs[1].shape[1:]) for layer in counted},
     )

@@ -27,7 +27,7 @@ class LayerErrors:
         self._effects = {layer.name: torch.zeros(photos) for layer in layers}
         self._seen = dict.fromkeys(self._means, 0)
 
-    def on_output(self, layer: Layer, inputs: Tensor, gradient: Tensor) -> None:
+    def on_output(self, layer: Layer, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> None:
         conv, name, photo = layer.conv, layer.name, self._seen[layer.name]
         quantized = self.scalings[conv.inputs[0].name].quantize(inputs)
         error = execute(conv, [quantized, self.weights[name].dequantize().to(inputs.device)])[0]
@@ -36,12 +36,17 @@ class LayerErrors:
         self._means[name][photo] = error[0].flatten(1) @ (importance / importance.sum())
         self._pulls[name][photo] = gradient.sum((0, 2, 3))
         self._effects[name][photo] += float((error * gradient).sum())
+        if layer.rounds_output:  # what is clipped there, the activation flattens, so it is no error for the bias
+            self._add_rounding(layer, conv.outputs[0].name, outputs, gradient)
         self._seen[name] += 1
 
     def on_read(self, layer: Layer, tensor: str, values: Tensor, gradient: Tensor) -> None:
-        if tensor != layer.conv.inputs[0].name:  # a residual, whose gradient arrives before its convolution's
-            error = self.scalings[tensor].quantize(values) - values
-            self._effects[layer.name][self._seen[layer.name]] += float((error * gradient).sum())
+        if tensor not in (layer.conv.inputs[0].name, layer.conv.outputs[0].name):  # a residual, whose gradient is first
+            self._add_rounding(layer, tensor, values, gradient)
+
+    def _add_rounding(self, layer: Layer, tensor: str, values: Tensor, gradient: Tensor) -> None:
+        error = self.scalings[tensor].quantize(values) - values
+        self._effects[layer.name][self._seen[layer.name]] += float((error * gradient).sum())
 
     def mean_error(self, layer: Layer) -> Tensor:
         """[output channels], to be taken out of the bias."""

@@ -1,6 +1,6 @@
-"""Choosing the layers that stay in FP16."""
+"""Choosing the layers that stay in float."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from detbake.export.int8.layout import Layer, count_boundaries
 
@@ -16,12 +16,13 @@ def choose_float_layers(
     shares: Mapping[str, float],
     budget: float,
     thrifty: bool,
+    already: Collection[str] = (),
 ) -> set[str]:
     """Greedily, by harm removed for speed lost, until `budget` (a share of the multiply-adds) is spent.
 
     If `thrifty`, stop sooner, once no layer is worth its cost.
     """
-    chosen: set[str] = set()
+    chosen = set(already)
     neighbours = {layer.name: _neighbourhood(layer, layers) for layer in layers}
 
     def value(name: str) -> float:

@@ -24,7 +24,7 @@ _CORNER_WEIGHT = 3.0
 class Observer(Protocol):
     """Arrays are [1, C, H, W]. Calls come in the order that the gradient flows: from the heads to the input."""
 
-    def on_output(self, layer: Layer, inputs: Tensor, gradient: Tensor) -> None: ...
+    def on_output(self, layer: Layer, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> None: ...
 
     def on_read(self, layer: Layer, tensor: str, values: Tensor, gradient: Tensor) -> None: ...
 
@@ -32,20 +32,23 @@ class Observer(Protocol):
 def observe(
     simulator: Simulator, layers: Sequence[Layer], decoder: Decoder, inputs: Iterable[np.ndarray], *observers: Observer
 ) -> None:
-    readers = {node.name: (layer, index) for layer in layers for node, index in layer.reads}
+    readers: dict[str, list[tuple[Layer, int]]] = {}
+    for layer in layers:
+        for node, index in layer.reads:
+            readers.setdefault(node.name, []).append((layer, index))
 
     def visit(node: gs.Node, operands: list[Any]) -> list[Tensor]:
-        if node.name not in readers:
-            return execute(node, operands)
-        layer, index = readers[node.name]
-        # A view of its own gives this reader's gradient apart from that of the tensor's other readers.
-        values = operands[index].detach()
-        operands[index] = operands[index].view_as(values)
+        for layer, index in readers.get(node.name, ()):
+            # A view of its own gives this reader's gradient apart from that of the tensor's other readers.
+            operands[index] = view = operands[index].view_as(operands[index])
+            for observer in observers:
+                view.register_hook(partial(observer.on_read, layer, node.inputs[index].name, view.detach()))
         results = execute(node, operands)
-        for observer in observers:
-            operands[index].register_hook(partial(observer.on_read, layer, node.inputs[index].name, values))
-            if node is layer.conv:
-                results[0].register_hook(partial(observer.on_output, layer, values))
+        for layer, _ in readers.get(node.name, ()):
+            # Kept only if needed, since it would otherwise be freed after the forward pass.
+            outputs = results[0].detach() if layer.rounds_output else torch.empty(0)
+            for observer in observers if node is layer.conv else ():
+                results[0].register_hook(partial(observer.on_output, layer, operands[0].detach(), outputs))
         return results
 
     random = torch.Generator().manual_seed(0)

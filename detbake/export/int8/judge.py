@@ -1,5 +1,9 @@
-"""Comparing a quantized network with its FP32 self on photos. onnxruntime runs both, with Q/DQ executed as written."""
+"""Comparing a quantized network with its FP32 self on photos. onnxruntime runs both.
 
+For TensorRT it executes Q/DQ as written, and for the CPU with the integer kernels that will be deployed.
+"""
+
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -8,12 +12,14 @@ import torch
 from torch import Tensor
 
 from detbake.core.detections import Detections
+from detbake.core.metadata import Metadata
 from detbake.core.spec import MAX_CANDIDATES, PIXELS
 from detbake.export.photos import Photos
 from detbake.images.prepare import normalise
 from detbake.metrics.fidelity import FLOOR
 from detbake.models.decode import Decoder
 from detbake.plugins.artifact import to_onnx
+from detbake.plugins.builder import Builder
 from detbake.plugins.reference import efficient_nms
 from detbake.plugins.session import open_session
 
@@ -22,8 +28,8 @@ _MOST_SHIFT = 0.5
 
 
 class Network:
-    def __init__(self, graph: gs.Graph, decoder: Decoder) -> None:
-        self._session, _ = open_session(to_onnx(graph).SerializeToString(), "auto")
+    def __init__(self, graph: gs.Graph, decoder: Decoder, metadata: Metadata) -> None:
+        self._session, _ = open_session(to_onnx(graph, metadata).SerializeToString(), "auto")
         self.decoder = decoder
 
     def heads(self, pixels: np.ndarray) -> list[Tensor]:
@@ -34,7 +40,7 @@ class Network:
         metadata, results = photos.metadata, []
         for canvas, at in photos.canvases(title):
             heads = self.heads(normalise(canvas[None], metadata.preprocess))
-            boxes, scores = self.decoder.decode_best(heads, metadata.size, MAX_CANDIDATES, any_size=False)
+            boxes, scores = self.decoder.decode_best(heads, canvas.shape[:2], MAX_CANDIDATES, any_size=False)
             outputs = efficient_nms(boxes.numpy(), scores.numpy(), replace(metadata.nms, conf=FLOOR), MAX_CANDIDATES)
             results.append(Detections.from_outputs(outputs, 0, at, metadata.class_names))
         return results
@@ -45,10 +51,10 @@ def confidence_shift(reference: Network, quantized: Network, photos: Photos) -> 
 
     Rounding noise makes a network a little less sure of everything, which no single layer's mean error shows.
     """
-    decoder, size, probe = reference.decoder, photos.metadata.size, 0.1
+    decoder, probe = reference.decoder, 0.1
     lost, regained = 0.0, 1.0
     for pixels in photos.inputs("Levelling scores"):
-        heads = quantized.heads(pixels)
+        heads, size = quantized.heads(pixels), pixels.shape[2:]
         raised = [
             head + probe * (name in decoder.score_heads) for name, head in zip(decoder.head_names, heads, strict=True)
         ]
@@ -57,3 +63,18 @@ def confidence_shift(reference: Network, quantized: Network, photos: Photos) -> 
         lost += float((expected[matters] - got[matters]).sum())
         regained += float((higher[matters] - got[matters]).sum()) / probe
     return float(np.clip(lost / regained, -_MOST_SHIFT, _MOST_SHIFT))
+
+
+def shift_heads(graph: gs.Graph, names: Collection[str], shift: float) -> None:
+    """Add `shift` to the named outputs, through the bias of the convolution that makes each where there is one."""
+    b = Builder(graph, "level")
+    for index, head in enumerate(graph.outputs):
+        if head.name not in names:
+            continue
+        maker = head.inputs[0]
+        maker = maker.inputs[0].inputs[0] if maker.op == "Cast" else maker
+        if maker.op == "Conv" and len(maker.inputs) > 2 and isinstance(maker.inputs[2], gs.Constant):
+            maker.inputs[2] = gs.Constant(f"{head.name}.levelled_bias", maker.inputs[2].values + shift)
+        else:
+            graph.outputs[index] = shifted = b.op("Add", head, shift)
+            shifted.name, shifted.dtype, head.name = head.name, head.dtype, f"{head.name}.unlevelled"

@@ -5,26 +5,11 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from detbake.export.half import has_fixed_weights, value_nodes
+from detbake.export.half import value_nodes
+from detbake.export.units import ACTIVATIONS, has_fixed_weights
 
-_MOVES_VALUES = frozenset({"Concat", "Split", "Slice", "MaxPool", "Resize", "Identity"})
+MOVES_VALUES = frozenset({"Concat", "Split", "Slice", "MaxPool", "Resize", "Identity"})
 """TensorRT runs these on INT8 as it is, provided that both sides have one scale."""
-_ACTIVATIONS = frozenset(
-    {
-        "Relu",
-        "LeakyRelu",
-        "PRelu",
-        "Elu",
-        "Clip",
-        "Sigmoid",
-        "HardSigmoid",
-        "HardSwish",
-        "Mish",
-        "Softplus",
-        "Tanh",
-        "Mul",
-    }
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +22,8 @@ class Layer:
     """Which of the Add's inputs comes from elsewhere. That one is quantized, and the convolution's own is not."""
     feeders: frozenset[str]
     """The nearest convolutions upstream."""
+    rounds_output: bool = False
+    """As onnxruntime's kernels do, before the activation and before the Add."""
 
     @property
     def name(self) -> str:
@@ -45,7 +32,8 @@ class Layer:
     @property
     def reads(self) -> list[tuple[gs.Node, int]]:
         """The node inputs that are quantized if this layer is."""
-        return [(self.conv, 0), *([(self.add, self.skip)] if self.add is not None else [])]
+        sides = () if self.add is None else (0, 1) if self.rounds_output else (self.skip,)
+        return [(self.conv, 0), *((self.add, side) for side in sides)]
 
 
 def find_layers(graph: gs.Graph) -> list[Layer]:
@@ -62,7 +50,7 @@ def find_layers(graph: gs.Graph) -> list[Layer]:
         if has_fixed_weights(node):
             convs[node.name] = node, upstream
             upstream, own_output[node.outputs[0].name] = frozenset({node.name}), node.name
-        elif node.op in _ACTIVATIONS and len(set(sources)) == 1 and sources[0]:
+        elif node.op in ACTIVATIONS and len(set(sources)) == 1 and sources[0]:
             own_output[node.outputs[0].name] = sources[0]
         elif node.op == "Add" and len(operands) == 2:
             for side, source in enumerate(sources):
@@ -77,7 +65,7 @@ def scale_groups(graph: gs.Graph, tensors: Collection[str]) -> list[list[str]]:
     """Partition `tensors` into those that only copying separates. Each group is fastest with one scale."""
     groups: dict[str, set[str]] = {}
     for node in value_nodes(graph):
-        if node.op in _MOVES_VALUES:
+        if node.op in MOVES_VALUES:
             joined = [*(node.inputs if node.op == "Concat" else node.inputs[:1]), *node.outputs]
             merged = set().union(*(groups.get(tensor.name, {tensor.name}) for tensor in joined))
             groups.update(dict.fromkeys(merged, merged))

@@ -9,12 +9,10 @@ import onnx_graphsurgeon as gs
 from detbake.core.errors import CheckError, InputError
 from detbake.core.metadata import Quantization
 from detbake.core.spec import Int8Budget
-from detbake.export.half import HalfPlan
-from detbake.export.int8.calibration import Calibration, calibrate
+from detbake.export.int8.calibration import Calibration, Scheme, calibrate
 from detbake.export.int8.fallback import choose_float_layers
-from detbake.export.int8.judge import Network, confidence_shift
+from detbake.export.int8.judge import Network, confidence_shift, shift_heads
 from detbake.export.int8.layout import count_boundaries, scale_groups
-from detbake.export.int8.rewrite import shift_heads, to_int8
 from detbake.export.photos import Photos
 from detbake.metrics.fidelity import deployed_threshold, measure_fidelity, shortfalls
 from detbake.models.decode import Decoder
@@ -25,28 +23,31 @@ _FEWEST_PHOTOS = 8
 _PHOTOS_FOR_LEVEL = 48
 
 
-def quantize(
-    network: gs.Graph, decoder: Decoder, photos: Photos, half: HalfPlan, budget: Int8Budget
-) -> tuple[gs.Graph, Quantization]:
+def quantize(scheme: Scheme, decoder: Decoder, photos: Photos, budget: Int8Budget) -> tuple[gs.Graph, Quantization]:
+    network, metadata = scheme.network, photos.metadata
     min_agreement = budget.min_agreement
     fitting, held_out = photos.split(_FEWEST_PHOTOS if min_agreement else 3)
-    conf, reference = photos.metadata.nms.conf, Network(network, decoder)
+    conf, reference = metadata.nms.conf, Network(network, decoder, metadata)
     expected = reference.detect(held_out, "Detecting in FP32")
     if min_agreement and not any(len(found.above(deployed_threshold(conf))) for found in expected):
         raise InputError(
             f"the model finds nothing that scores {deployed_threshold(conf):g} in the {len(held_out)} calibration "
             "photos held out to judge INT8; calibrate on photos that show what it detects"
         )
-    calibration = calibrate(network, decoder, fitting)
+    calibration = calibrate(scheme, decoder, fitting)
     layers, shares = calibration.layers, calibration.shares
+    given = scheme.in_float(calibration) if budget.min_int8 is None else set()
 
     failures: list[tuple[float, Quantization, list[str]]] = []
     for float_share in budget.float_shares:
-        in_float = choose_float_layers(layers, calibration.harms, shares, float_share, thrifty=not failures)
-        graph = to_int8(network, calibration, in_float, half)
-        shift = confidence_shift(reference, Network(graph, decoder), fitting.at_most(_PHOTOS_FOR_LEVEL))
+        allowed = float_share + sum(shares[name] for name in given)
+        in_float = choose_float_layers(layers, calibration.harms, shares, allowed, not failures, given)
+        graph = scheme.rewrite(calibration, {*in_float, *scheme.elsewhere})
+        shift = confidence_shift(reference, Network(graph, decoder, metadata), fitting.at_most(_PHOTOS_FOR_LEVEL))
         shift_heads(graph, decoder.score_heads, shift)
-        fidelity = measure_fidelity(expected, Network(graph, decoder).detect(held_out, "Detecting in INT8"), conf)
+        fidelity = measure_fidelity(
+            expected, Network(graph, decoder, metadata).detect(held_out, "Detecting in INT8"), conf
+        )
         report = replace(_report(network, calibration, in_float, len(fitting)), fidelity=fidelity)
         if not min_agreement or fidelity is None or not (faults := shortfalls(fidelity, min_agreement)):
             return graph, report
@@ -56,7 +57,7 @@ def quantize(
     costliest = [name for name in report.sensitivity if name not in report.float_layers][:5]
     raise CheckError(
         f"INT8 is not accurate enough: {' and '.join(faults)}. The best try had {report.describe()}. Its costliest "
-        f"INT8 layers were {', '.join(costliest)}. Use more photos, --precision fp16, or a lower --min-agreement"
+        f"INT8 layers were {', '.join(costliest)}. Use more photos, a higher precision, or a lower --min-agreement"
     )
 
 

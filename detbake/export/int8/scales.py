@@ -13,7 +13,7 @@ from detbake.export.int8.layout import Layer, scale_groups
 from detbake.export.int8.statistics import BINS_AN_OCTAVE, MAGNITUDES, Statistics
 
 LEVELS = 127
-_CLIP_PENALTY = 2.0
+CLIP_PENALTY = 2.0
 """Neighbouring values are clipped together and in one direction, so their errors add up as rounding errors do not."""
 _WORTH_A_KERNEL = 0.01
 """Rescaling may cost TensorRT a pass over the tensor, so it must remove this share of the network's error."""
@@ -29,14 +29,17 @@ _WIDEST_RATIO = 64
 @dataclass(frozen=True)
 class Scaling:
     step: float
-    """Exact in FP16."""
+    """For TensorRT, exact in FP16."""
     gains: Tensor | None = None
     """[channels], exact in FP16: multiplied in before Q to even out the channels, and divided out of the weights."""
+    zero: int | None = None
+    """For uint8, the level that stands for 0. None is symmetric int8."""
 
     def quantize(self, values: Tensor) -> Tensor:
         """What Q and DQ leave of [1, C, H, W], gains included."""
         factor = 1 / self.step if self.gains is None else self.gains.to(values.device).view(-1, 1, 1) / self.step
-        return (values * factor).round_().clamp_(-LEVELS - 1, LEVELS).mul_(self.step)
+        lowest = -LEVELS - 1 if self.zero is None else -self.zero
+        return (values * factor).round_().clamp_(lowest, lowest + 255).mul_(self.step)
 
 
 def to_half_scale(scale: Tensor) -> Tensor:
@@ -85,7 +88,7 @@ def _errors() -> Tensor:
     """[bins, clips]: the squared error of a value of each magnitude, with each of MAGNITUDES as the clip."""
     value, clip = MAGNITUDES.double()[:, None], MAGNITUDES.double()
     rounding = torch.minimum(value.square(), (clip / LEVELS).square() / 12)
-    return rounding + _CLIP_PENALTY * (value - clip).clamp(min=0).square()
+    return rounding + CLIP_PENALTY * (value - clip).clamp(min=0).square()
 
 
 def _best_step(curve: Tensor, slack: float) -> float:

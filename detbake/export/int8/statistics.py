@@ -1,5 +1,6 @@
 """Activations' ranges and correlations, in memory that does not grow with the number of photos."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
@@ -50,17 +51,11 @@ class Statistics:
     _random: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     def on_read(self, layer: Layer, tensor: str, values: Tensor, gradient: Tensor) -> None:
-        values, gradient = (_by_pixel(array) for array in (values, gradient))
-        channels = values.shape[1]
-        weights = gradient.square()
-        weights += _EVEN_SHARE * weights.mean() + 1e-30
-        bins = (values.abs().view(torch.int32) >> _SHIFT).clamp_(_LOWEST_BIN, _LOWEST_BIN + _BINS - 1)
-        bins += torch.arange(channels, dtype=torch.int32, device=bins.device) * _BINS - _LOWEST_BIN
-        # On a GPU, bincount adds in no fixed order, and calibration would not be repeatable.
-        counted = torch.bincount(bins.flatten().cpu(), weights.flatten().cpu(), channels * _BINS)
-        self.histograms[tensor] = self.histograms.get(tensor, 0) + counted.view(channels, _BINS).double()
+        channels = torch.arange(values.shape[1], dtype=torch.int32, device=values.device)
+        counted = weighted_histogram(values, gradient, lambda by_pixel: channels, len(channels))
+        self.histograms[tensor] = self.histograms.get(tensor, 0) + counted
 
-    def on_output(self, layer: Layer, inputs: Tensor, gradient: Tensor) -> None:
+    def on_output(self, layer: Layer, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> None:
         name, weight_shape = layer.name, layer.conv.inputs[1].shape
         squares = _by_pixel(gradient).square()
         self.output_weights[name] = self.output_weights.get(name, 0) + squares.sum(0).cpu()
@@ -75,6 +70,16 @@ class Statistics:
         moments.count += _PATCHES
         moments.total += blocks.sum(1)
         moments.products.baddbmm_(blocks.transpose(1, 2), blocks)
+
+
+def weighted_histogram(values: Tensor, gradient: Tensor, row_of: Callable[[Tensor], Tensor], rows: int) -> Tensor:
+    """float64 [rows, bins] of the magnitudes in [1, C, H, W]. `row_of` takes them as [H * W, C]."""
+    values, weights = _by_pixel(values), _by_pixel(gradient).square()
+    weights += _EVEN_SHARE * weights.mean() + 1e-30
+    bins = (values.abs().view(torch.int32) >> _SHIFT).clamp_(_LOWEST_BIN, _LOWEST_BIN + _BINS - 1)
+    bins += row_of(values).int() * _BINS - _LOWEST_BIN
+    # On a GPU, bincount adds in no fixed order, and calibration would not be repeatable.
+    return torch.bincount(bins.flatten().cpu(), weights.flatten().cpu(), rows * _BINS).view(rows, _BINS).double()
 
 
 def pixel_importance(gradient: Tensor) -> Tensor:

@@ -1,17 +1,42 @@
-"""Writing Q/DQ into a network that is already in FP16."""
+"""INT8 for TensorRT: symmetric Q/DQ before each convolution, in a network that is otherwise FP16."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from detbake.export.half import HalfPlan, to_half
 from detbake.export.int8.calibration import Calibration
-from detbake.export.int8.scales import Scaling
+from detbake.export.int8.layout import Layer, find_layers
+from detbake.export.int8.scales import Scaling, choose_scalings
+from detbake.export.int8.statistics import Statistics
 from detbake.plugins.builder import Builder
 
 
-def to_int8(network: gs.Graph, calibration: Calibration, in_float: Collection[str], half: HalfPlan) -> gs.Graph:
+@dataclass(frozen=True)
+class TensorRtScheme:
+    network: gs.Graph
+    half: HalfPlan
+    elsewhere = ()
+
+    def statistics(self) -> Statistics:
+        return Statistics()
+
+    def layers(self) -> list[Layer]:
+        return find_layers(self.network)
+
+    def in_float(self, calibration: Calibration) -> set[str]:
+        return set()
+
+    def scalings(self, layers: Sequence[Layer], statistics: Statistics) -> dict[str, Scaling]:
+        return choose_scalings(self.network, layers, statistics)
+
+    def rewrite(self, calibration: Calibration, in_float: Collection[str]) -> gs.Graph:
+        return _to_int8(self.network, calibration, in_float, self.half)
+
+
+def _to_int8(network: gs.Graph, calibration: Calibration, in_float: Collection[str], half: HalfPlan) -> gs.Graph:
     """A copy of the FP32 `network` in which every layer but those `in_float` is INT8, and the rest FP16."""
     graph = to_half(network, half)
     b, nodes = Builder(graph, "int8"), {node.name: node for node in graph.nodes}
@@ -41,18 +66,3 @@ def _quantize(b: Builder, tensor: gs.Tensor, scaling: Scaling) -> gs.Tensor:
     if scaling.gains is not None:
         tensor = b.op("Mul", tensor, scaling.gains.numpy().astype(step.dtype).reshape(1, -1, 1, 1))
     return b.op("DequantizeLinear", b.op("QuantizeLinear", tensor, step, zero), step, zero)
-
-
-def shift_heads(graph: gs.Graph, names: Collection[str], shift: float) -> None:
-    """Add `shift` to the named outputs, through the bias of the convolution that makes each where there is one."""
-    b = Builder(graph, "level")
-    for index, head in enumerate(graph.outputs):
-        if head.name not in names:
-            continue
-        maker = head.inputs[0]
-        maker = maker.inputs[0].inputs[0] if maker.op == "Cast" else maker
-        if maker.op == "Conv" and len(maker.inputs) > 2:
-            maker.inputs[2] = gs.Constant(f"{head.name}.levelled_bias", maker.inputs[2].values + shift)
-        else:
-            graph.outputs[index] = shifted = b.op("Add", head, shift)
-            shifted.name, shifted.dtype, head.name = head.name, head.dtype, f"{head.name}.unlevelled"
