@@ -151,8 +151,9 @@ def main(data: Path, work: Path, turns: int) -> None:
             measure, *sides, f"{peer_ms / own_ms:.2f}", f"{least}, {'met' if is_met else 'missed'}" if least else ""
         )
     models = [onnx.load(files[name]) for name in ("yolo11n tensorrt fp32", "Ultralytics nms=True")]
-    own_nodes, peer_nodes = (sum(len(body.node) for body in (model.graph, *model.functions)) for model in models)
-    print(f"\nNodes, with the NMS function's: {own_nodes} against {peer_nodes}")
+    own_nodes, peer_nodes = (len(model.graph.node) for model in models)
+    inside = sum(node.op_type != "Constant" for node in models[0].functions[0].node)
+    print(f"\nNodes: {own_nodes} against {peer_nodes}. One of ours is NMS, whose function holds {inside} operators")
     _whole_processes(files, photo, turns)
 
 
@@ -162,7 +163,7 @@ def _quieten() -> None:
 
 if __name__ == "__main__":
     parser = argument_parser(__doc__)
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--work", type=Path, help="a folder that keeps detbake's exports between runs")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

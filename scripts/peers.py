@@ -72,6 +72,7 @@ def yolov5(artifact: Path) -> Pipeline:
     from yolov5.utils.dataloaders import LoadImages
     from yolov5.utils.general import non_max_suppression, scale_boxes
 
+    torch.set_num_threads(1)  # left alone, its threads fight onnxruntime's, which costs this peer a third of its speed
     session = onnxruntime.InferenceSession(artifact, providers=["CPUExecutionProvider"])
 
     def detect(source: Path, conf: float) -> Iterable[Rows]:

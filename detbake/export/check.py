@@ -106,7 +106,7 @@ def _check_decode(
     all_boxes, all_scores = (v[0].numpy() for v in model.decoder.decode_all(list(map(torch.from_numpy, heads)), size))
     best, all_best = scores.max(axis=1), all_scores.max(axis=1)
     live = np.flatnonzero(~(best < 0))
-    due = len(best) if least is None else max(1, np.count_nonzero(all_best > least + _SCORE_TOLERANCE))
+    due = len(best) if least is None else max(1, int((all_best > least + _SCORE_TOLERANCE).sum()))
     count = min(len(all_best), due, model.decoder.sure_cells(model.classes) or due)
     if count > len(best) or not np.allclose(
         np.sort(best)[-count:], np.sort(all_best)[-count:], rtol=0, atol=_SCORE_TOLERANCE

@@ -91,9 +91,6 @@ def export_onnx(
 
     loaded = load_checkpoint(checkpoint, family, names, cfg, trust_checkpoint)
     model = loaded.model
-    log.info("Loaded %s with %d classes from %s (%s)", loaded.family, model.classes, loaded.file, loaded.weights)
-    for assumption in model.assumptions:
-        log.info("Assuming %s", assumption)
     settings = replace(
         _with_iou(model.nms, iou, agnostic),
         conf=float(conf),
@@ -123,6 +120,9 @@ def export_onnx(
         target=target,
         minimal_padding=is_tight,
     )
+    log.info("Loaded %s with %d classes from %s (%s)", loaded.family, model.classes, loaded.file, loaded.weights)
+    for assumption in model.assumptions:
+        log.info("Assuming %s", assumption)
 
     photos = None if calib is None else Photos.find(Path(calib), metadata)
     network, quantization = lower_precision(trace_network(model, metadata), model, metadata, photos, budget)

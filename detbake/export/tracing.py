@@ -60,7 +60,17 @@ def _plain_network(model: Model, metadata: Metadata) -> gs.Graph:
         graph.opset, graph.import_domains = opset_for(metadata), None  # 19 changes nothing that a network uses
         graph.inputs[0].shape = [axes.get(axis, extent) for axis, extent in enumerate(example.shape)]
         return gs.import_onnx(onnxslim.slim(to_onnx(graph)))
-    return _trace(model.network, {PIXELS: example}, model.decoder.head_names, {PIXELS: axes}, opset_for(metadata))
+    # The tracer names a node after the first name that its module has, so layers get their checkpoint's names first.
+    sourced = (layer for layer in model.network.modules() if hasattr(layer, "source"))
+    aliases = {f"@{layer.source}".replace(".", ":"): layer for layer in sourced}
+    network = Wired(lambda m, x: m.whole(x), **aliases, whole=model.network) if aliases else model.network
+    graph = trace(network, {PIXELS: example}, model.decoder.head_names, {PIXELS: axes}, opset_for(metadata))
+    names = {node.name for node in graph.nodes}
+    for node in graph.nodes:
+        if (short := "/" + node.name.rpartition("@")[2].replace(":", ".")) not in names and "@" in node.name:
+            names.add(short)
+            node.name = short
+    return graph
 
 
 def trace_decode(model: Model, metadata: Metadata) -> gs.Graph:
@@ -74,7 +84,7 @@ def trace_decode(model: Model, metadata: Metadata) -> gs.Graph:
         for name, value in examples.items()
     }
     module = _Decode(model.decoder, metadata)
-    graph = _trace(module, examples, CANDIDATE_NAMES, axes, opset_for(metadata))
+    graph = trace(module, examples, CANDIDATE_NAMES, axes, opset_for(metadata))
     for output, example in zip(graph.outputs, module(*examples.values()), strict=True):
         grows = metadata.dynamic_size and metadata.nms_form == "none"
         output.shape = [metadata.batch or BATCH, "cells" if grows else example.shape[1], example.shape[2]]
@@ -97,8 +107,8 @@ def trace_selection(model: Model, metadata: Metadata) -> tuple[gs.Graph, gs.Grap
         return decoder.decode_at(values[: len(maps)], values[len(maps) :], size)
 
     gating = Wired(lambda module, threshold, *heads: decoder.gate(heads, threshold))
-    masks = _trace(gating, {THRESHOLD_NAME: torch.zeros(1), **gates}, [f"mask{n}" for n in levels], axes, opset)
-    graph = _trace(Wired(decode), {PIXELS: pixels, **maps, **rows, **positions}, CANDIDATE_NAMES, axes, opset)
+    masks = trace(gating, {THRESHOLD_NAME: torch.zeros(1), **gates}, [f"mask{n}" for n in levels], axes, opset)
+    graph = trace(Wired(decode), {PIXELS: pixels, **maps, **rows, **positions}, CANDIDATE_NAMES, axes, opset)
     for output, width in zip(graph.outputs, (4, model.classes), strict=True):
         output.shape = [1, "cells", width]
     return masks, graph
@@ -123,7 +133,7 @@ class _Decode(nn.Module):
         return self.decoder.decode_best(heads, size, count, metadata.dynamic_size)
 
 
-def _trace(
+def trace(
     module: nn.Module,
     examples: dict[str, Tensor],
     outputs: Sequence[str],

@@ -87,7 +87,7 @@ class Distances:
     def __call__(self, raw: Tensor, point: Tensor, unit: Tensor, anchor: Tensor) -> Tensor:
         if self.bins:
             weights = raw.reshape(-1, raw.shape[1], 4, len(self.bins)).softmax(3)
-            raw = (weights * torch.tensor(self.bins, dtype=torch.float32)).sum(3)
+            raw = weights @ torch.tensor(self.bins, dtype=torch.float32)
         before, after = _SIZES[self.size](raw).split([2, 2], 2)
         return torch.cat([point - before * anchor, point + after * anchor], 2)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from detbake.models.codings import BoxCoding
-from detbake.models.scores import ScoreRule
+from detbake.models.scores import CLASS, ScoreRule
 
 Anchors = tuple[tuple[tuple[float, float], ...], ...]
 """For each level, each anchor's width and height in pixels. An anchor-free level has one: its unit of length."""
@@ -176,7 +176,9 @@ class GridDecoder:
         self, maps: list[list[Tensor]], priors: Tensor, size: Sequence[int], count: int, any_size: bool
     ) -> tuple[Tensor, Tensor]:
         boxes, *scoring = (torch.cat(levels, 2) for levels in maps)
-        cells, is_cell = _best_cells(self.score_rule.best(*scoring), count, any_size)
+        # Logits rank as their scores do, but have no lowest value to pad with.
+        rank = scoring[0].amax(1) if self.score_rule == CLASS and not any_size else self.score_rule.best(*scoring)
+        cells, is_cell = _best_cells(rank, count, any_size)
         scores = self.score_rule(*(_gather(values, cells) for values in scoring)).transpose(1, 2)
         return self._boxes(_gather(boxes, cells).transpose(1, 2), priors[cells], size), _only(scores, is_cell)
 

@@ -10,7 +10,16 @@ from detbake.core.errors import InputError
 from detbake.core.spec import CANDIDATE_NAMES, OUTPUT_NAMES, THRESHOLD_NAME, NmsForm, NmsSettings
 from detbake.plugins.builder import Builder
 from detbake.plugins.onnx_form import onnx_nms
-from detbake.plugins.pairs import all_class_pairs, best_class_pairs, best_pairs, counted_rows, live_count, spread_scores
+from detbake.plugins.pairs import (
+    Pairs,
+    all_class_pairs,
+    best_class_pairs,
+    best_pairs,
+    counted_rows,
+    live_count,
+    mask_other_classes,
+    spread_scores,
+)
 from detbake.plugins.plugin_form import plugin_nms
 from detbake.plugins.reference import LAST_PIXEL
 from detbake.plugins.static_form import static_nms
@@ -51,19 +60,15 @@ def attach_nms(graph: gs.Graph, form: NmsForm, settings: NmsSettings) -> None:
     cells = cells if isinstance(cells, int) else None
     if settings.inclusive:
         boxes = b.op("Add", boxes, LAST_PIXEL[None, None])
-    if settings.multi_label:
-        pairs = all_class_pairs(
-            b, boxes, scores, cells, classes, most if cells else live_count(b, scores, settings, most)
-        )
+    suppress = plugin_nms if form == "plugin" else onnx_nms
+    if cells and cells <= most and form != "static" and not settings.multi_label:  # nothing to rank
+        outputs = suppress(b, boxes, mask_other_classes(b, scores, classes), cells, settings)
     else:
-        pairs = best_class_pairs(b, boxes, scores, cells)
-        if form == "static" or not cells or cells > most:
-            pairs = best_pairs(b, pairs, most if cells else live_count(b, pairs.scores, settings, most))
-    if form == "static":
-        outputs = static_nms(b, pairs, settings)
-    else:
-        suppress = plugin_nms if form == "plugin" else onnx_nms
-        outputs = suppress(b, pairs.boxes, spread_scores(b, pairs, classes), pairs.count, settings)
+        pairs = _ranked_pairs(b, boxes, scores, cells, settings, most)
+        if form == "static":
+            outputs = static_nms(b, pairs, settings)
+        else:
+            outputs = suppress(b, pairs.boxes, spread_scores(b, pairs, classes), pairs.count, settings)
 
     rows = settings.max_det
     if settings.inclusive:
@@ -73,3 +78,14 @@ def attach_nms(graph: gs.Graph, form: NmsForm, settings: NmsSettings) -> None:
     for output, name, (dtype, shape) in zip(outputs, OUTPUT_NAMES, layouts, strict=True):
         output.name, output.dtype, output.shape = name, np.dtype(dtype), [batch, *shape]
     graph.outputs = outputs
+
+
+def _ranked_pairs(
+    b: Builder, boxes: gs.Tensor, scores: gs.Tensor, cells: int | None, settings: NmsSettings, most: int
+) -> Pairs:
+    """Where the number of `cells` varies, only the pairs that reach the threshold are taken."""
+    if settings.multi_label:
+        cap = most if cells else live_count(b, scores, settings, most)
+        return all_class_pairs(b, boxes, scores, cells, scores.shape[2], cap)
+    pairs = best_class_pairs(b, boxes, scores, cells)
+    return best_pairs(b, pairs, most if cells else live_count(b, pairs.scores, settings, most))

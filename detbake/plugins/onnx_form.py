@@ -19,7 +19,7 @@ def onnx_nms(
     limits = ([settings.max_det], _just_below(settings.iou), _just_below(settings.conf))
     selected = b.op("NonMaxSuppression", boxes, by_class, *limits)
     image_and_row = b.op("Gather", selected, [0, 2], axis=1)
-    nothing = b.op("Expand", REJECTED, b.op("Shape", pairs.scores))
+    nothing = b.op("Min", pairs.scores, REJECTED)
     surviving = b.op("ScatterND", nothing, image_and_row, b.op("GatherND", pairs.scores, image_and_row))
     return write_outputs(b, replace(pairs, scores=surviving), settings)
 

@@ -65,6 +65,12 @@ def spread_scores(b: Builder, pairs: Pairs, classes: int) -> gs.Tensor:
     return b.op("Where", is_own, b.op("Unsqueeze", pairs.scores, [2]), REJECTED)
 
 
+def mask_other_classes(b: Builder, scores: gs.Tensor, classes: int) -> gs.Tensor:
+    """What `spread_scores` makes of `best_class_pairs`, in fewer steps."""
+    is_best = b.op("Equal", b.op("ArgMax", scores, axis=2), np.arange(classes).reshape(1, 1, -1))
+    return b.op("Where", is_best, scores, REJECTED)
+
+
 def write_outputs(b: Builder, survivors: Pairs, settings: NmsSettings) -> list[gs.Tensor]:
     """The four outputs, from pairs whose suppressed members score REJECTED."""
     if spare := max(0, settings.max_det - (survivors.count or 0)):

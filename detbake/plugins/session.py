@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,23 @@ def is_for_cpu(model: bytes) -> bool:
 
 
 def cpu_session(model: bytes, threads: int | None = None) -> ort.InferenceSession:
-    return ort.InferenceSession(model, _options(is_for_cpu(model), threads), providers=[_CPU])
+    options = _options(threads, literal=not is_for_cpu(model))
+    if is_for_cpu(model) and b"QuantizeLinear" in model and _saturates():
+        options.add_session_config_entry("session.x64quantprecision", "1")  # exact, but slower
+    return ort.InferenceSession(model, options, providers=[_CPU])
+
+
+@cache
+def _saturates() -> bool:
+    """Whether this CPU's uint8 by int8 products overflow 16 bits on the way, as they do on x86 without VNNI."""
+    import onnx.parser
+
+    probe = onnx.parser.parse_model(
+        """<ir_version: 9, opset_import: ["": 18]>
+        probe (uint8[16, 16] a, int8[16, 16] b) => (int32[16, 16] c) { c = MatMulInteger(a, b) }"""
+    )
+    feed = {"a": np.full((16, 16), 255, np.uint8), "b": np.full((16, 16), 127, np.int8)}
+    return bool(cpu_session(probe.SerializeToString(), 1).run(None, feed)[0].min() != 16 * 255 * 127)
 
 
 def cuda_session(model: bytes, profile_prefix: str = "") -> ort.InferenceSession:
@@ -79,13 +96,11 @@ def nodes_on_cpu(profile: Path) -> Counter[str]:
     return Counter(detail["op_name"] for detail in details if detail.get("provider") == _CPU)
 
 
-def _options(integer_kernels: bool = False, threads: int | None = None) -> ort.SessionOptions:
+def _options(threads: int | None = None, literal: bool = True) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY  # every error also arrives as an exception
     options.intra_op_num_threads = threads or usable_cores()
-    if integer_kernels:  # x86 without VNNI would saturate its sums
-        options.add_session_config_entry("session.x64quantprecision", "1")
-    else:  # execute Q/DQ as written, since the integer kernels round differently from TensorRT's
+    if literal:  # execute Q/DQ as written, since the integer kernels round differently from TensorRT's
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     # Between runs, spinning threads would take the cores that decode the next picture.
     options.add_session_config_entry("session.force_spinning_stop", "1")

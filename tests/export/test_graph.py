@@ -47,7 +47,7 @@ def test_the_contract(form, precision, exported):
     operators = {node.op_type for node in model.graph.node}
     assert ("EfficientNMS_TRT" in operators, "NonMaxSuppression" in operators) == (form == "plugin", form == "onnx")
     assert not operators & {"Loop", "If", "NonZero"}
-    assert json.loads({entry.key: entry.value for entry in model.metadata_props}["detbake"])["version"] == 1
+    assert json.loads({entry.key: entry.value for entry in model.metadata_props}["detbake"])["version"] == 2
     count, *outputs = run(path, make_scene((192, 320), 0).pixels[None])
     assert 0 < count[0, 0] < 50
     assert not any(output[0, count[0, 0] :].any() for output in outputs)

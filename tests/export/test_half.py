@@ -52,7 +52,7 @@ def fragile(request, tmp_path):
 def test_a_tensor_outside_the_range_stays_in_fp32(fragile, exported, tmp_path, caplog):
     export_onnx(fragile, tmp_path / "a.onnx", precision="fp16", conf=0.5)
     wide = [name for name, dtype in conv_types(tmp_path / "a.onnx").items() if dtype == np.float32]
-    assert [name.split("/")[-3:-1] for name in wide] == [["layer2.0", "conv1"], ["layer2.0", "conv2"]]
+    assert wide == [f"network/backbone.body.layer2.0.{conv}/Conv" for conv in ("conv1", "conv2")]
     assert "stay in FP32" in caplog.text
     expected, found = (Detector(path)(PICTURE, "rgb") for path in (exported("fcos", conf=0.5), tmp_path / "a.onnx"))
     assert_same(columns(expected), columns(found), pixels=0.5, score=0.01)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from detbake import CheckError, Detector, InputError, export_onnx
 from detbake.demo import CHECKPOINTS
-from detbake.export.int8 import quantize, rewrite
+from detbake.export.int8 import quantize, symmetric
 from detbake.export.int8.layout import count_boundaries, find_layers, scale_groups
 from detbake.export.int8.rounding import round_weights
 from detbake.export.int8.rules import check_quantization
@@ -100,9 +100,9 @@ def test_dynamic_shapes(name, seeded_model, few, exported):
 
 
 def test_an_unmet_budget_fails_and_writes_nothing(few, tmp_path, monkeypatch):
-    honest = rewrite._quantize
+    honest = symmetric._quantize
     monkeypatch.setattr(
-        rewrite, "_quantize", lambda b, x, scaling: honest(b, x, replace(scaling, step=scaling.step * 30))
+        symmetric, "_quantize", lambda b, x, scaling: honest(b, x, replace(scaling, step=scaling.step * 30))
     )
     result = run("export", FCOS, "-o", tmp_path / "a.onnx", "--precision", "int8", "--calib", few)
     assert result.exit_code == 1

@@ -19,13 +19,16 @@ from tests.support.compare import assert_same, columns, count_matches
 PICTURE = make_scene(seeded.SIZE, 7).pixels
 
 
-@pytest.mark.parametrize("name", seeded.MODELS)
-def test_finds_what_upstream_finds(name, seeded_model, exported):
+ON_CPU = ["v5", "v7-one-class", "v8", "11", "26", "x", "retinanet-v2", "fcos", "ssdlite-pickled"]
+
+
+@pytest.mark.parametrize(("name", "target"), [*((n, "tensorrt") for n in seeded.MODELS), *((n, "cpu") for n in ON_CPU)])
+def test_finds_what_upstream_finds(name, target, seeded_model, exported):
     model = seeded_model(name)
     size = seeded.OWN_SIZES.get(name, seeded.SIZE)
     picture = make_scene(size, 7).pixels
     conf = float(model.detect(picture, 0.05)[1][:60][-2:].mean())  # many detections, and none right at the threshold
-    detector = Detector(exported(model.path, size=size, conf=conf))
+    detector = Detector(exported(model.path, size=size, conf=conf, target=target))
     assert detector.metadata.family == model.family
     assert_same(model.detect(picture, conf), columns(detector(picture, "rgb")), least=20)
 

@@ -58,6 +58,7 @@ def test_yolox_nano_gives_the_detections_of_its_checkpoint(data, val_photos, exp
         ("11-one-class", {"dynamic": True}, {"batch": 2}),
         ("11", {"nms": True, "batch": 2}, {}),
         ("26", {"nms": False}, {}),
+        ("v8", {}, {"target": "cpu"}),
     ],
 )
 def test_ultralytics_exports(name, theirs, ours, seeded_model, tmp_path):

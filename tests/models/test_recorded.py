@@ -33,6 +33,16 @@ def test_validate_passes_each_kind_of_resize_and_suppression(name, recorded_mode
     assert result.passed, result.verdict
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["yolov1-tiny", "yolov2", "yolov4", "ppyoloe-plus", "ppyolov2", "fcos-improved-dcn", "centernet-resdcn18"],
+)
+def test_the_cpu_target_finds_the_same(name, recorded_model, exported):
+    case, conf = recorded.CASES[name], recorded.read_record(name)["conf"]
+    detector = Detector(exported(recorded_model(name), size=case.size, conf=conf, target="cpu", **case.options))
+    assert_same(recorded.expected(name)[0], columns(detector(case.pictures()[0], "rgb")), least=20)
+
+
 def _decoder(**changes):
     return lambda model: replace(model, decoder=replace(model.decoder, **changes))
 

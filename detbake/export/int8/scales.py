@@ -1,6 +1,6 @@
 """Choosing each activation's scale, by the error that it causes in the detections."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -17,9 +17,9 @@ CLIP_PENALTY = 2.0
 """Neighbouring values are clipped together and in one direction, so their errors add up as rounding errors do not."""
 _WORTH_A_KERNEL = 0.01
 """Rescaling may cost TensorRT a pass over the tensor, so it must remove this share of the network's error."""
-_INSURANCE = 0.003
+INSURANCE = 0.003
 """The share of the network's error that each tensor may spend on headroom."""
-_MOST_HEADROOM = 5
+MOST_HEADROOM = 5
 """In bins: about half as much again."""
 _STRENGTHS = (0.5, 0.75, 1.0)
 _WIDEST_RATIO = 64
@@ -60,10 +60,8 @@ def choose_scalings(graph: gs.Graph, layers: Sequence[Layer], statistics: Statis
     def group_error(members: Sequence[str]) -> float:
         return float(sum((curves[name] for name in members), torch.zeros(1)).min())
 
-    # The worst few groups can dwarf all others, but they are the ones that end up in FP16.
-    errors = sorted(map(group_error, groups))
-    typical = sum(errors[: 1 + len(errors) * 9 // 10])
-    slack = _INSURANCE * typical
+    typical = typical_error(map(group_error, groups))
+    slack = INSURANCE * typical
     alone = {name: _best_alone(name, readers[name], statistics, slack) for name in readers}
 
     def gain(group: list[str], name: str) -> float:
@@ -83,6 +81,12 @@ def choose_scalings(graph: gs.Graph, layers: Sequence[Layer], statistics: Statis
     return scalings
 
 
+def typical_error(by_group: Iterable[float]) -> float:
+    """The network's. The worst few groups can dwarf all others, but they are the ones that end up in float."""
+    errors = sorted(by_group)
+    return sum(errors[: 1 + len(errors) * 9 // 10])
+
+
 @cache
 def _errors() -> Tensor:
     """[bins, clips]: the squared error of a value of each magnitude, with each of MAGNITUDES as the clip."""
@@ -98,7 +102,7 @@ def _best_step(curve: Tensor, slack: float) -> float:
     error is small, so that is also where headroom is cheap.
     """
     best = int(curve.argmin())
-    wider = int((curve[best + 1 : best + 1 + _MOST_HEADROOM] <= curve[best] + slack).sum())
+    wider = int((curve[best + 1 : best + 1 + MOST_HEADROOM] <= curve[best] + slack).sum())
     return float(to_half_scale(MAGNITUDES[best + wider] / LEVELS))
 
 

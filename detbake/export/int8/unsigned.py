@@ -11,17 +11,16 @@ from torch import Tensor
 from detbake.export.half import value_nodes
 from detbake.export.int8.calibration import Calibration
 from detbake.export.int8.layout import MOVES_VALUES, Layer, find_layers, scale_groups
-from detbake.export.int8.scales import CLIP_PENALTY, Scaling
+from detbake.export.int8.scales import CLIP_PENALTY, INSURANCE, MOST_HEADROOM, Scaling, typical_error
 from detbake.export.int8.statistics import MAGNITUDES, Statistics, weighted_histogram
-from detbake.export.units import find_units, is_variable, maker_of, take_over, weights_of
+from detbake.export.units import Unit, find_units, is_variable, maker_of, take_over, weights_of
 from detbake.plugins.builder import Builder
 
 _TOP = 255
+_CLIPS = torch.cat([torch.zeros(1), MAGNITUDES]).double()
 _PROBABILITY = Scaling(1 / 256, zero=0)
 _FOLDED = ("Relu",)
 """Activations that a quantization from zero upward does by itself."""
-_HEADROOM = 1.1
-"""For what the photos did not show. A tenth costs a fifth more rounding error."""
 _ACTIVATION_COST, _CONVERSION_COST = 35, 60
 """For each value, in the multiply-adds that INT8 must speed up to pay for it. From profiles on AVX-512 with VNNI."""
 
@@ -63,11 +62,12 @@ class CpuScheme:
         histograms = statistics.histograms
         movers = [node for node in value_nodes(self.network) if node.op in MOVES_VALUES]
         moved = [tensor.name for node in movers for tensor in (*node.inputs, *node.outputs)]
-        scalings = {}
-        for group in scale_groups(self.network, dict.fromkeys([*histograms, *moved])):
-            if seen := [histograms[name] for name in group if name in histograms]:
-                scalings |= dict.fromkeys(group, _best_range(torch.stack(seen).sum(0)))
-        return scalings
+        groups = scale_groups(self.network, dict.fromkeys([*histograms, *moved]))
+        seen = {tuple(group): [histograms[name] for name in group if name in histograms] for group in groups}
+        summed = {group: torch.stack(parts).sum(0) for group, parts in seen.items() if parts}
+        slack = INSURANCE * typical_error(float(_errors(histogram).min()) for histogram in summed.values())
+        ranges = {group: _best_range(histogram, slack) for group, histogram in summed.items()}
+        return {name: scaling for group, scaling in ranges.items() for name in group}
 
     def rewrite(self, calibration: Calibration, in_float: Collection[str]) -> gs.Graph:
         graph, scalings = self.network.copy(), dict(calibration.scalings)
@@ -79,7 +79,7 @@ class CpuScheme:
                 is_inner = node.op in _FOLDED and is_rounded and node.name in integer
                 if tensor.name in scalings and (is_rounded or node.name in integer) and not is_inner:
                     if tensor.name not in readable:
-                        step, zero = np.float32(scalings[tensor.name].step), np.uint8(scalings[tensor.name].zero)
+                        step, zero = np.float32(scalings[tensor.name].step), np.uint8(scalings[tensor.name].zero or 0)
                         readable[tensor.name] = b.op(
                             "DequantizeLinear", b.op("QuantizeLinear", tensor, step, zero), step, zero
                         )
@@ -100,6 +100,8 @@ class CpuScheme:
                 ]
         for node in [node for node in graph.nodes if node.op == "Resize" and node.name in integer]:
             _repeat_pixels(b, node)
+        for unit in find_units(graph.cleanup().toposort()):
+            _keep_in_float(b, unit)
         return graph.cleanup().toposort()
 
 
@@ -116,6 +118,14 @@ def _fastest_float_start(calibration: Calibration) -> set[str]:
 
     # The integer kernel is several times slower than the float one on three channels, so the first never counts.
     return {layer.name for layer in layers[: min(range(1, len(layers) + 1), key=cost)]}
+
+
+def _keep_in_float(b: Builder, unit: Unit) -> None:
+    """onnxruntime quantizes any convolution that lies right between a DQ and a Q, so a no-op must come between."""
+    readers = list(unit.output.outputs)
+    is_bare = all(node.op in ("Relu", "Clip") for node in unit.activation)
+    if is_bare and maker_of(unit.conv.inputs[0], "DequantizeLinear") and [r.op for r in readers] == ["QuantizeLinear"]:
+        readers[0].inputs[0] = b.op("Max", unit.output, np.finfo(np.float32).min)
 
 
 def _repeat_pixels(b: Builder, resize: gs.Node) -> None:
@@ -162,11 +172,19 @@ def _operands(node: gs.Node) -> list[gs.Tensor]:
     return list(filter(is_variable, node.inputs if node.op in ("Concat", "Add") else node.inputs[:1]))
 
 
-def _best_range(histogram: Tensor) -> Scaling:
-    """The two clips of least error, for weights [2, bins] on the magnitudes of positive and negative values."""
-    clips = torch.cat([torch.zeros(1), MAGNITUDES]).double()
-    above, below = histogram @ (CLIP_PENALTY * (MAGNITUDES.double()[:, None] - clips).clamp(min=0).square())
-    errors = above[:, None] + below + histogram.sum() * ((clips[:, None] + clips) / _TOP).square() / 12
-    high, low = (float(clips[index]) * _HEADROOM for index in divmod(int(errors.argmin()), len(clips)))
-    step = max((high + low) / _TOP, 1e-9)
-    return Scaling(float(np.float32(step)), zero=round(low / step))
+def _errors(histogram: Tensor) -> Tensor:
+    """[upper clip, lower clip], for weights [2, bins] on the magnitudes of positive and of negative values."""
+    above, below = histogram @ (CLIP_PENALTY * (MAGNITUDES.double()[:, None] - _CLIPS).clamp(min=0).square())
+    return above[:, None] + below + histogram.sum() * ((_CLIPS[:, None] + _CLIPS) / _TOP).square() / 12
+
+
+def _best_range(histogram: Tensor, slack: float) -> Scaling:
+    """Of least error, and then on each side as much wider as `slack` buys, up to some way past the values seen."""
+    errors = _errors(histogram)
+    best = divmod(int(errors.argmin()), len(_CLIPS))
+    clips = []
+    for start, curve, weights in zip(best, (errors[:, best[1]], errors[best[0]]), histogram, strict=True):
+        limit = int(weights.nonzero().max()) + 1 + MOST_HEADROOM if weights.any() else 0
+        clips.append(float(_CLIPS[start + int((curve[start + 1 : limit + 1] <= errors.min() + slack / 2).sum())]))
+    step = max(sum(clips) / _TOP, 1e-9)
+    return Scaling(float(np.float32(step)), zero=round(clips[1] / step))

@@ -50,7 +50,7 @@ def convolve_before_upsampling(graph: gs.Graph) -> None:
 
 def _is_pointwise(node: gs.Node) -> bool:
     plain = {"strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4, "group": 1}
-    return has_fixed_weights(node) and node.inputs[1].shape[2:] == (1, 1) and geometry_of(node) == plain
+    return has_fixed_weights(node) and node.inputs[1].values.shape[2:] == (1, 1) and geometry_of(node) == plain
 
 
 def _channels(tensor: gs.Tensor, other: gs.Tensor, reader: gs.Node) -> int | None:

@@ -66,7 +66,7 @@ def fold_normalisation(graph: gs.Graph, rule: Preprocess) -> None:
     while len(readers := _value_readers(tensor)) == 1 and readers[0].op in _ARITHMETIC:
         operand = readers[0].inputs[1]
         is_by_channel = isinstance(operand, gs.Constant) and (
-            operand.values.size == 1 or operand.shape[-3:] == (3, 1, 1)
+            operand.values.size == 1 or operand.values.shape[-3:] == (3, 1, 1)
         )
         if not is_by_channel or not operand.values.all():
             break

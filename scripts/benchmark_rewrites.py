@@ -1,0 +1,69 @@
+"""What each rewrite is worth: the FP32 CPU target on one core of onnxruntime, with it and without it.
+
+Run it with the repository's root on PYTHONPATH.
+"""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+from measuring import CHECKPOINTS, argument_parser, print_header, print_machine, print_row
+
+from detbake import export_onnx
+from detbake.export import rewrites
+from detbake.images.prepare import as_input, fit
+from detbake.images.reading import read_picture
+from detbake.plugins.session import cpu_session
+from tests.support import recorded
+
+
+def _without(name: str):
+    return patch.object(rewrites, name, lambda graph: None)
+
+
+CASES = [
+    ("Merging re-parameterised branches", "ppyoloe-plus", _without("merge_branches")),
+    ("Focus as one convolution", "yolox_nano", _without("fold_focus")),
+    ("Splitting weights in place of maps", "yolo11n", _without("split_weights")),
+    ("Convolving before upsampling", "yolo11n", _without("convolve_before_upsampling")),
+    ("Folding the normalisation", "yolo11n", patch("detbake.export.tracing.takes_raw_pixels", lambda metadata: False)),
+    *(
+        ("Selecting by score", name, patch("detbake.export.assembly.selects_by_score", lambda *_: False))
+        for name in ("yolo11n", "yolov5n", "yolox_nano")
+    ),
+]
+
+
+def _milliseconds(checkpoint: Path, switch, photos: list[Path], folder: Path) -> list[float]:
+    metadata = export_onnx(checkpoint, folder / "with.onnx", target="cpu")
+    with switch:
+        export_onnx(checkpoint, folder / "without.onnx", target="cpu")
+    sessions = [cpu_session((folder / f"{name}.onnx").read_bytes(), threads=1) for name in ("without", "with")]
+    times: list[list[float]] = [[], []]
+    for photo in photos:
+        feed = {"images": as_input(fit(read_picture(photo), metadata)[0][None], metadata)}
+        for session, own in zip(sessions, times, strict=True):
+            session.run(None, feed)
+            start = time.perf_counter()
+            session.run(None, feed)
+            own.append(1000 * (time.perf_counter() - start))
+    return [statistics.mean(own) for own in times]
+
+
+if __name__ == "__main__":
+    data = argument_parser(__doc__).parse_args().data
+    print_machine("onnxruntime-gpu")
+    print_header("Rewrite", "Model", "Without", "With", "Time saved")
+    with tempfile.TemporaryDirectory() as scratch:
+        for title, name, switch in CASES:
+            if name in CHECKPOINTS:
+                checkpoint = data / "weights" / CHECKPOINTS[name]
+            else:
+                shapes = recorded.read_record(name)["shapes"]
+                checkpoint, _ = recorded.write_checkpoint(recorded.CASES[name], shapes, Path(scratch), data)
+            before, after = _milliseconds(
+                checkpoint, switch, sorted((data / "coco/calib").iterdir())[:48], Path(scratch)
+            )
+            print_row(title, name, f"{before:.2f} ms", f"{after:.2f} ms", f"{1 - after / before:.1%}")
