@@ -6,6 +6,7 @@ Run it with the repository's root on PYTHONPATH.
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -29,6 +30,7 @@ CASES = [
     ("Splitting weights in place of maps", "yolo11n", _without("split_weights")),
     ("Convolving before upsampling", "yolo11n", _without("convolve_before_upsampling")),
     ("Folding the normalisation", "yolo11n", patch("detbake.export.tracing.takes_raw_pixels", lambda metadata: False)),
+    ("Mish from a sigmoid", "yolov4", patch("detbake.export.assembly.vectorise_mish")),
     *(
         ("Selecting by score", name, patch("detbake.export.assembly.selects_by_score", lambda *_: False))
         for name in ("yolo11n", "yolov5n", "yolox_nano")
@@ -62,7 +64,9 @@ if __name__ == "__main__":
                 checkpoint = data / "weights" / CHECKPOINTS[name]
             else:
                 shapes = recorded.read_record(name)["shapes"]
-                checkpoint, _ = recorded.write_checkpoint(recorded.CASES[name], shapes, Path(scratch), data)
+                checkpoint, _ = recorded.write_checkpoint(
+                    replace(recorded.CASES[name], narrowing=1), shapes, Path(scratch), data
+                )
             before, after = _milliseconds(
                 checkpoint, switch, sorted((data / "coco/calib").iterdir())[:48], Path(scratch)
             )

@@ -22,8 +22,8 @@ from detbake.images.reading import Picture, read_picture
 from detbake.plugins.reference import NmsOutputs
 from detbake.plugins.session import cpu_session, open_session, runs_on_cpu
 
-_MOST_WORKERS = 32
-"""Each holds a picture's activations."""
+_MOST_WORKERS = 8
+"""Each holds a picture's activations. Cores beyond these help all of them."""
 
 
 class OnnxRunner:
@@ -55,12 +55,16 @@ class OnnxRunner:
 
     def streaming(self) -> "OnnxRunner":
         """On the CPU, a picture for each core is faster than all cores on each: no layer waits for its slowest part."""
-        workers = min(usable_cores(), _MOST_WORKERS)
+        cores = usable_cores()
+        workers = min(cores, _MOST_WORKERS) if self.batch_size == 1 else 1  # a batch keeps all cores busy by itself
         with self._lock:
             if not self._twin and workers > 1 and self._session and runs_on_cpu(self._session):
                 twin = copy.copy(self)
                 self._twin = twin
-                twin._session, twin._pool = cpu_session(self._model, 1), ThreadPoolExecutor(workers, "detbake-run")
+                twin._session, twin._pool = (
+                    cpu_session(self._model, cores - workers + 1),
+                    ThreadPoolExecutor(workers, "detbake-run"),
+                )
                 twin.depth = 2 * workers  # results leave in order, so a slow picture must not leave a worker idle
         return self._twin or self
 

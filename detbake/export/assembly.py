@@ -6,6 +6,7 @@ import onnx_graphsurgeon as gs
 
 from detbake.core.metadata import Metadata
 from detbake.core.spec import INPUT_NAME, PIXELS, THRESHOLD_NAME
+from detbake.export.rewrites.mish import vectorise_mish
 from detbake.export.sparse import compute_sparsely, sparse_units
 from detbake.export.tracing import BATCH, HEIGHT, WIDTH, network_rule, trace_decode, trace_selection
 from detbake.models.decode import GridDecoder
@@ -30,6 +31,8 @@ def assemble(network: gs.Graph, model: Model, metadata: Metadata) -> onnx.ModelP
     else:
         candidates = _append(graph, trace_decode(model, metadata), "decode", {PIXELS: pixels, **heads})
     graph.outputs = list(candidates.values())
+    if metadata.target == "cpu":
+        vectorise_mish(graph)
     attach_nms(graph, metadata.nms_form, metadata.nms)
     return to_onnx(graph, metadata)
 

@@ -64,5 +64,5 @@ def with_outputs(exported: onnx.ModelProto, names: Sequence[str]) -> bytes:
 def _network_input(exported: onnx.ModelProto) -> str:
     nodes = exported.graph.node
     inside = [node for node in nodes if node.name.startswith("network/")]
-    outside = {name for node in nodes if not node.name.startswith("network/") for name in node.output}
+    outside = {name for node in nodes if not node.name.startswith(("network/", "sparse/")) for name in node.output}
     return next((name for node in inside for name in node.input if name in outside), INPUT_NAME)

@@ -13,6 +13,7 @@ from detbake.core.spec import PIXELS, Preprocess
 from detbake.export.rewrites import rewrite
 from detbake.export.rewrites.branches import merge_branches
 from detbake.export.rewrites.copies import convolve_before_upsampling, split_weights
+from detbake.export.rewrites.mish import vectorise_mish
 from detbake.export.rewrites.stem import fold_focus, fold_normalisation
 from detbake.export.tracing import trace
 from detbake.images.prepare import normalise
@@ -105,6 +106,12 @@ def test_a_coarse_map_is_convolved_before_it_is_enlarged(order, kernel):
 
     module = Wired(wiring, down=nn.Sequential(conv(3, 5, 3, 2), nn.ReLU()), first=conv(8, 4), second=conv(8, 4, kernel))
     assert operators_after(convolve_before_upsampling, module)["Concat"] == (kernel > 1)
+
+
+@pytest.mark.parametrize("gain", [1, 500])
+def test_mish_needs_no_softplus(gain):
+    module = Wired(lambda m, x: nn.functional.mish(m.conv(x) * gain), conv=conv(3, 8))
+    assert not {"Softplus", "Mish"} & set(operators_after(vectorise_mish, module))
 
 
 MEAN = torch.tensor([0.4, 0.5, 0.6]).view(3, 1, 1)

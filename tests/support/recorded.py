@@ -38,6 +38,8 @@ class Case:
     """Roughly what the network takes, for giving its norms real statistics."""
     options: dict = field(default_factory=dict)
     """What the export must be told."""
+    narrowing: int = 8
+    """What the filters of a Darknet cfg are divided by."""
 
     def pictures(self):
         """One of the network's size, and one that must be resized."""
@@ -95,7 +97,7 @@ def read_record(name):
 
 
 def narrow_cfg(case, data):
-    """A stock cfg at an eighth of its width, with three classes, at the case's size."""
+    """A stock cfg made narrower, with three classes, at the case's size."""
     own = FOLDER / f"{case.config}.cfg"
     text = (own if own.exists() else data / f"darknet/{case.config}.cfg").read_text()
     classes = int(re.search(r"(?m)^classes *= *(\d+)", text)[1])
@@ -105,7 +107,7 @@ def narrow_cfg(case, data):
         if match[1] == "output":
             return f"output={count - 49 * (classes - CLASSES)}"
         is_head = count % (5 + classes) == 0 and count % 32
-        return f"filters={count // (5 + classes) * (5 + CLASSES) if is_head else max(8, count // 8)}"
+        return f"filters={count // (5 + classes) * (5 + CLASSES) if is_head else max(8, count // case.narrowing)}"
 
     text = re.sub(r"(?m)^(filters|output) *= *(\d+)", width, text)
     for key, value in (("classes", CLASSES), ("height", case.size[0]), ("width", case.size[1]), ("batch", 1)):
