@@ -132,24 +132,28 @@ def main(data: Path, work: Path, turns: int) -> None:
             files[name], load = exporter.submit(_export, name, data, work / name.replace(" ", "-")).result()
         workers[name] = process(initializer=_quieten)
         workers[name].submit(_start, files[name], load, photo).result()
-    runs = {(measure, name): [] for measure, *names, _, _ in TARGETS for name in names}
-    for _ in range(turns):
-        for (measure, name), times in runs.items():
-            time.sleep(0.3)  # until the last one's threads have stopped spinning
-            times.append(workers[name].submit(_milliseconds, measure, val).result())
+
+    def timed(measure: str, name: str) -> float:
+        time.sleep(0.1)  # until the last one's threads have stopped spinning
+        return workers[name].submit(_milliseconds, measure, val).result()
+
+    # A shared machine's speed drifts, so the two sides of a ratio run one right after the other.
+    runs = np.array(
+        [[[timed(measure, name) for name in names] for measure, *names, _, _ in TARGETS] for _ in range(turns)]
+    )
     # The threshold of an nms=True export is built in; its network is the default export's.
     accuracy = {name: workers[name.replace("nms=True", "ONNX")].submit(_map, data).result() for name in workers}
     for worker in workers.values():
         worker.shutdown()
 
     print_header("Measure", "detbake", "ms", "mAP", "Peer", "ms", "mAP", "Ratio", "Target")
-    for measure, own, peer, least, most_lost in TARGETS:
-        own_ms, peer_ms = (statistics.median(runs[measure, name]) for name in (own, peer))
-        is_met = peer_ms / own_ms >= (least or 0) and accuracy[own] >= accuracy[peer] - most_lost
+    for (measure, own, peer, least, most_lost), times in zip(TARGETS, runs.swapaxes(0, 1), strict=True):
+        (own_ms, peer_ms), ratios = np.median(times, axis=0), times[:, 1] / times[:, 0]
+        is_fast, is_accurate = np.median(ratios) >= (least or 0), accuracy[own] >= accuracy[peer] - most_lost
+        verdict = "missed" if not is_fast else "met" if is_accurate else f"met, but loses over {most_lost} mAP"
         sides = (own, f"{own_ms:.1f}", f"{accuracy[own]:.2f}", peer, f"{peer_ms:.1f}", f"{accuracy[peer]:.2f}")
-        print_row(
-            measure, *sides, f"{peer_ms / own_ms:.2f}", f"{least}, {'met' if is_met else 'missed'}" if least else ""
-        )
+        ratio = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
+        print_row(measure, *sides, ratio, f"{least}, {verdict}" if least else "")
     models = [onnx.load(files[name]) for name in ("yolo11n tensorrt fp32", "Ultralytics nms=True")]
     own_nodes, peer_nodes = (len(model.graph.node) for model in models)
     inside = sum(node.op_type != "Constant" for node in models[0].functions[0].node)

@@ -17,7 +17,7 @@ CLIP_PENALTY = 2.0
 """Neighbouring values are clipped together and in one direction, so their errors add up as rounding errors do not."""
 _WORTH_A_KERNEL = 0.01
 """Rescaling may cost TensorRT a pass over the tensor, so it must remove this share of the network's error."""
-INSURANCE = 0.003
+_INSURANCE = 0.003
 """The share of the network's error that each tensor may spend on headroom."""
 MOST_HEADROOM = 5
 """In bins: about half as much again."""
@@ -61,7 +61,7 @@ def choose_scalings(graph: gs.Graph, layers: Sequence[Layer], statistics: Statis
         return float(sum((curves[name] for name in members), torch.zeros(1)).min())
 
     typical = typical_error(map(group_error, groups))
-    slack = INSURANCE * typical
+    slack = _INSURANCE * typical
     alone = {name: _best_alone(name, readers[name], statistics, slack) for name in readers}
 
     def gain(group: list[str], name: str) -> float:

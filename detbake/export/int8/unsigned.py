@@ -11,16 +11,18 @@ from torch import Tensor
 from detbake.export.half import value_nodes
 from detbake.export.int8.calibration import Calibration
 from detbake.export.int8.layout import MOVES_VALUES, Layer, find_layers, scale_groups
-from detbake.export.int8.scales import CLIP_PENALTY, INSURANCE, MOST_HEADROOM, Scaling, typical_error
+from detbake.export.int8.scales import CLIP_PENALTY, MOST_HEADROOM, Scaling, typical_error
 from detbake.export.int8.statistics import MAGNITUDES, Statistics, weighted_histogram
 from detbake.export.units import Unit, find_units, is_variable, maker_of, take_over, weights_of
 from detbake.plugins.builder import Builder
 
 _TOP = 255
 _CLIPS = torch.cat([torch.zeros(1), MAGNITUDES]).double()
-_PROBABILITY = Scaling(1 / 256, zero=0)
+_PROBABILITY = Scaling(1 / _TOP, zero=0)
 _FOLDED = ("Relu",)
 """Activations that a quantization from zero upward does by itself."""
+_INSURANCE = 0.1
+"""The share of the network's error that all tensors together may spend on headroom."""
 _ACTIVATION_COST, _CONVERSION_COST = 35, 60
 """For each value, in the multiply-adds that INT8 must speed up to pay for it. From profiles on AVX-512 with VNNI."""
 
@@ -65,7 +67,7 @@ class CpuScheme:
         groups = scale_groups(self.network, dict.fromkeys([*histograms, *moved]))
         seen = {tuple(group): [histograms[name] for name in group if name in histograms] for group in groups}
         summed = {group: torch.stack(parts).sum(0) for group, parts in seen.items() if parts}
-        slack = INSURANCE * typical_error(float(_errors(histogram).min()) for histogram in summed.values())
+        slack = _INSURANCE / len(summed) * typical_error(float(_errors(h).min()) for h in summed.values())
         ranges = {group: _best_range(histogram, slack) for group, histogram in summed.items()}
         return {name: scaling for group, scaling in ranges.items() for name in group}
 
