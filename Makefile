@@ -5,7 +5,7 @@ TEST_EXTRAS := dev
 # TensorRT-RTX builds engines without a GPU. Of full TensorRT the tests need only the small bindings.
 ifeq ($(shell uname -sm),Linux x86_64)
 TEST_EXTRAS := dev,rtx
-BINDINGS := .upstream/tensorrt-10.3.0 .upstream/tensorrt-10.16.1.11 .upstream/tensorrt-11.4.0.106
+ON_LINUX := .upstream/tensorrt-10.3.0 .upstream/tensorrt-10.16.1.11 .upstream/tensorrt-11.4.0.106 .upstream/triton
 endif
 
 .PHONY: demo test lint gpu
@@ -13,7 +13,7 @@ endif
 demo: $(VENV)/installed
 	$(BIN)/detbake demo -o demo-output
 
-test: $(VENV)/installed-dev .upstream/installed .upstream/opencv4 $(BINDINGS)
+test: $(VENV)/installed-dev .upstream/installed .upstream/opencv4 $(ON_LINUX)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(PYTEST_FLAGS)
 
 # Installs nothing, so that it also works in a container or on a Jetson that has its own torch and TensorRT.
@@ -45,6 +45,10 @@ $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 # OpenCV 5 has no Darknet importer.
 .upstream/opencv4: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --target $@ "opencv-python-headless>=4.11,<5"
+
+# A real Triton server. Its Python backend needs NumPy 1, which goes on the server's path alone.
+.upstream/triton: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ nvidia-pytriton==0.7.0 "numpy<2"
 
 .upstream/tensorrt-%: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --target $@ tensorrt-cu12-bindings==$*

@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from detbake.deploy.build import build_engine
     from detbake.deploy.detector import Detector
     from detbake.deploy.evaluation import evaluate
+    from detbake.deploy.video import detect_video
     from detbake.export.pipeline import export_onnx
     from detbake.models.codings import AnchorBoxes, CenterSize, Distances
     from detbake.models.custom import CustomModel
     from detbake.models.scores import ScoreRule
+    from detbake.serving.triton_repository import package_triton
     from detbake.validation.chain import validate
 
 __version__ = "0.2.0"
@@ -30,8 +32,10 @@ __all__ = [
     "Preprocess",
     "ScoreRule",
     "build_engine",
+    "detect_video",
     "evaluate",
     "export_onnx",
+    "package_triton",
     "validate",
 ]
 
@@ -50,6 +54,8 @@ _HOMES = {
     "Detector": "deploy.detector",
     "build_engine": "deploy.build",
     "export_onnx": "export.pipeline",
+    "detect_video": "deploy.video",
+    "package_triton": "serving.triton_repository",
     "evaluate": "deploy.evaluation",
     "validate": "validation.chain",
 }

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from detbake import __version__
-from detbake.cli import bench, build, demo, doctor, evaluate, export, inspect, predict, validate
+from detbake.cli import bench, build, demo, doctor, evaluate, export, inspect, package, predict, validate
 from detbake.cli.terminal import reported
 
 app = typer.Typer(
@@ -25,12 +25,13 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "predict": predict.predict,
     "eval": evaluate.evaluate,
     "validate": validate.validate,
+    "package": package.package,
     "bench": bench.bench,
     "inspect": inspect.inspect,
     "doctor": doctor.doctor,
 }
 for name, command in _COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, cls=predict.PredictCommand if name == "predict" else None)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -72,5 +72,10 @@ def _print_report(report: dict[str, Any]) -> None:
     print_table(["p50 / p95 / p99, ms", *(r["artifact"] for r in results)], rows)
     for result in results:
         print(f"{result['artifact']}: {result['precision']}, {result['runtime']}")
+    for slow in (r for r in results if r["precision"] == "int8"):
+        if faster := [
+            r["artifact"] for r in results if r["precision"] != "int8" and r["throughput"] >= slow["throughput"]
+        ]:
+            print(f"INT8 gains nothing here: {slow['artifact']} is no faster than {faster[0]}")
     print(f"{report['images']}; {machine['cores']} cores of {machine['cpu']}; {machine['gpu'] or 'no GPU'}")
     print(", ".join(f"{name} {version}" for name, version in machine["versions"].items()))

@@ -28,7 +28,7 @@ def demo(
         if installed_module():
             build_engine(onnx, onnx.with_suffix(".engine"))
             print(f"Built {onnx.with_suffix('.engine')}")
-        predict(onnx, pictures, jsonl=output / f"{family}.jsonl", save=output / family)
+        predict(str(onnx), list(map(str, pictures)), jsonl=output / f"{family}.jsonl", save=output / family)
         print(f"Detections are in {output / f'{family}.jsonl'}, and drawn in {output / family}")
     if not installed_module():
         log.info("No engines were built, as there is no TensorRT; %s", INSTALL_HINT)

@@ -1,80 +1,93 @@
 """`detbake predict`"""
 
-import json
-import logging
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from detbake.cli.options import BatchOption, DeviceOption, MetadataOption, SizeOption
-from detbake.cli.summary import describe_detections
-from detbake.core.errors import InputError
-from detbake.core.files import replacing, require_writable
-from detbake.core.progress import track
+from detbake.core.errors import DetbakeError, InputError
+from detbake.core.files import require_writable
 
-log = logging.getLogger(__name__)
+_RAY_ADDRESS = re.compile(r"local|auto|ray://.*|[\w.\[\]:-]+:\d+")
+
+
+class PredictCommand(TyperCommand):
+    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
+        """Typer has no option whose value may be left out, so a bare --ray gets its own here."""
+        following = [*arguments[1:], ""]
+        filled = (
+            "--ray=local" if word == "--ray" and not _RAY_ADDRESS.fullmatch(after) else word
+            for word, after in zip(arguments, following, strict=False)
+        )
+        return super().parse_args(context, list(filled))
 
 
 def predict(
-    artifact: Annotated[Path, Argument(help="An ONNX file or an engine.")],
-    sources: Annotated[list[Path], Argument(help="Pictures, and folders of them.")],
-    jsonl: Annotated[Path | None, Option(help="Write a line of JSON for each picture; - is standard output.")] = None,
-    save: Annotated[Path | None, Option(help="A folder for the pictures with their boxes drawn.")] = None,
+    artifact: Annotated[str, Argument(help="An ONNX file, an engine, or a served model's http:// or grpc:// address.")],
+    sources: Annotated[list[str], Argument(help="Pictures, folders of them, videos, camera:0, or rtsp:// streams.")],
+    jsonl: Annotated[
+        Path | None, Option(help="Write a line of JSON for each picture or frame; - is standard output.")
+    ] = None,
+    save: Annotated[Path | None, Option(help="A folder for the pictures and videos with their boxes drawn.")] = None,
     conf: Annotated[float | None, Option(help="The lowest score to keep.  [default: as exported]")] = None,
+    max_frames: Annotated[int | None, Option(min=1, help="Stop each video after this many frames.")] = None,
     size: SizeOption = None,
     batch: BatchOption = None,
     device: DeviceOption = "auto",
     metadata: MetadataOption = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="[ADDRESS]", help="Run on a Ray cluster, or a local Ray. A rerun skips what is done."),
+    ] = None,
+    parquet: Annotated[str | None, Option(metavar="DIR", help="With --ray, write Parquet files there.")] = None,
+    per_gpu: Annotated[int, Option(min=1, help="With --ray, the actors that share one GPU.")] = 1,
 ) -> None:
-    """Detect objects in pictures.
+    """Detect objects in pictures and videos.
 
     \b
     detbake predict best.onnx street.jpg --save out/
-    detbake predict best.onnx photos/ --jsonl found.jsonl
+    detbake predict best.onnx photos/ drive.mp4 --jsonl found.jsonl
+    detbake predict best.onnx s3://bucket/photos --ray auto --parquet s3://bucket/found
     """
-    from detbake.deploy.detector import Detector
-    from detbake.deploy.engine_files import sidecar_of
-    from detbake.images.gallery import Gallery
-    from detbake.images.sources import list_pictures
+    options: dict[str, Any] = {"conf": conf, "size": size, "batch": batch, "device": device}
+    if ray is not None:
+        if save or "://" in artifact or (jsonl is None) == (parquet is None) or str(jsonl) == "-":
+            raise InputError("--ray takes an ONNX file or an engine, and writes either --jsonl FILE or --parquet DIR")
+        _on_ray(Path(artifact), sources, jsonl, parquet, ray, per_gpu, metadata, options)
+    elif parquet is not None:
+        raise InputError("--parquet needs --ray")
+    else:
+        from detbake.cli.predict_here import predict_here
 
-    pictures = [path for source in sources for path in list_pictures(source)]
-    gallery = Gallery(save, sources, pictures) if save else None
+        predict_here(artifact, sources, jsonl, save, max_frames, options | {"metadata": metadata})
+
+
+def _on_ray(
+    artifact: Path,
+    sources: list[str],
+    jsonl: Path | None,
+    parquet: str | None,
+    address: str,
+    per_gpu: int,
+    metadata: Path | None,
+    options: dict[str, Any],
+) -> None:
+    if find_spec("ray") is None:
+        raise DetbakeError('--ray needs Ray Data: pip install "detbake[ray]"')
+    from detbake.serving.ledger import JsonLines, Parquet
+    from detbake.serving.ray_data import predict_with_ray
+
     if jsonl:
-        require_writable(jsonl, artifact, metadata or sidecar_of(artifact), *pictures)
-    unreadable: list[InputError] = []
-
-    def note(error: InputError) -> None:
-        unreadable.append(error)
-        if len(pictures) > 1:
-            log.error("%s", error)
-
-    with (
-        Detector(artifact, conf=conf, size=size, batch=batch, device=device, metadata=metadata) as detector,
-        _opened(jsonl) as lines,
-    ):
-        log.info("Running on %s", detector.runtime)
-        for found in track(detector.stream(pictures, on_error=note), "Detecting", len(pictures)):
-            if lines is None:
-                print(describe_detections(found))
-            else:
-                lines.write(json.dumps(found.to_dict(), ensure_ascii=lines is sys.stdout) + "\n")
-            if gallery:
-                gallery.add(found)
-        if len(unreadable) == len(pictures):  # leaves an earlier --jsonl file in place
-            raise unreadable[0] if len(pictures) == 1 else InputError("none of the pictures could be read")
+        require_writable(jsonl, artifact)
+    ledger = JsonLines(jsonl) if jsonl else Parquet(str(parquet))
+    total, unreadable = predict_with_ray(artifact, sources, ledger, address, per_gpu, metadata, **options)
     if unreadable:
-        raise InputError(f"{len(unreadable)} of {len(pictures)} pictures could not be read; the rest are done")
-
-
-@contextmanager
-def _opened(path: Path | None) -> Iterator[TextIO | None]:
-    if path is None or str(path) == "-":
-        yield sys.stdout if path else None
-        return
-    # A file name that is not valid UTF-8 comes out as JSON's own escapes.
-    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        yield file
+        raise InputError(
+            f"{len(unreadable)} of {total} pictures could not be read, and {ledger.unreadable} lists them; the rest "
+            f"are done. The first: {unreadable[0]}"
+        )
+    print(f"{total} pictures are in {ledger.place}")

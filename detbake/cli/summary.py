@@ -54,4 +54,5 @@ def describe_artifact(metadata: Metadata) -> dict[str, str]:
 
 def describe_detections(found: "Detections") -> str:
     counts = Counter(found.class_names).most_common()
-    return f"{found.source}: {', '.join(f'{count} {name}' for name, count in counts) or 'nothing'}"
+    place = "" if found.timestamp is None else f" frame {found.frame} at {found.timestamp:.2f} s"
+    return f"{found.source}{place}: {', '.join(f'{count} {name}' for name, count in counts) or 'nothing'}"

@@ -30,6 +30,11 @@ def reported(debug: bool) -> Iterator[None]:
             raise
         log.error("%s", error)
         raise SystemExit(error.exit_status) from None
+    except ModuleNotFoundError as error:
+        if debug:
+            raise
+        log.error("this needs the module %s, which the light install leaves out; install detbake in full", error.name)
+        raise SystemExit(1) from None
     finally:
         log.removeHandler(handler)
 

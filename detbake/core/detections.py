@@ -25,6 +25,9 @@ class Detections:
     height: int
     source: str | None = None
     """The file's path; None for a picture that was given in memory."""
+    frame: int | None = None
+    """In a video: its number from 0, and the seconds since the first."""
+    timestamp: float | None = None
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -33,7 +36,7 @@ class Detections:
         """Those that score at least `conf`. As no box suppresses a better one, this equals NMS at that threshold."""
         count = np.count_nonzero(self.scores >= np.float32(conf))
         columns = (self.boxes[:count], self.scores[:count], self.class_ids[:count], self.class_names[:count])
-        return Detections(*columns, self.width, self.height, self.source)
+        return Detections(*columns, self.width, self.height, self.source, self.frame, self.timestamp)
 
     @classmethod
     def from_outputs(
@@ -50,6 +53,7 @@ class Detections:
         """The record that `predict --jsonl` writes."""
         return {
             "source": self.source,
+            **({} if self.timestamp is None else {"frame": self.frame, "timestamp": round(self.timestamp, 6)}),
             "width": self.width,
             "height": self.height,
             "boxes": self.boxes.astype(float).round(3).tolist(),

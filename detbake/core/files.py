@@ -21,15 +21,19 @@ def open_input(path: Path) -> BinaryIO:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
-def read_input(path: Path) -> bytes:
+def read_input(path: Path, most: int | None = None) -> bytes:
+    """`most` is a limit in bytes."""
     with open_input(path) as file:
-        return file.read()
+        contents = file.read(-1 if most is None else most + 1)
+    if most is not None and len(contents) > most:
+        raise InputError(f"{path} is larger than the {most:,} bytes that such a file may have")
+    return contents
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int | None = None) -> str:
     """UTF-8, with or without a byte-order mark."""
     try:
-        text = read_input(path).decode("utf-8-sig")
+        text = read_input(path, most).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
     if "\0" in text:

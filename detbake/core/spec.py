@@ -26,6 +26,9 @@ PIXELS = "pixels"
 OUTPUT_NAMES = ("num_dets", "det_boxes", "det_scores", "det_classes")
 CANDIDATE_NAMES = ("boxes", "scores")
 """What goes into NMS: float32 [B, K, 4] corners in network-input pixels, and float32 [B, K, classes]."""
+SERVED_INPUT = "image"
+SERVED_OUTPUTS = ("num_dets", "boxes", "scores", "class_ids", "class_names", "image_size")
+"""Of the pipeline on Triton."""
 THRESHOLD_NAME = "decode/threshold"
 """In a graph that selects cells by their score, and so has a K that varies: the float32 score that they must reach."""
 
@@ -34,6 +37,9 @@ MAX_CANDIDATES = 3840
 DEFAULT_MIN_AGREEMENT = 90.0
 MAX_SIDE = 8192
 MAX_BATCH = 1024
+MAX_CLASSES = 32_768
+MAX_CONFIG_BYTES = 4 << 20
+"""Of a cfg, a YAML config or a file of names."""
 
 
 def require_choice(option: str, value: Any, choices: Any) -> None:

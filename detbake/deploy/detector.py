@@ -14,10 +14,10 @@ from detbake.core.detections import Detections
 from detbake.core.errors import InputError
 from detbake.core.files import PathLike
 from detbake.core.resources import usable_cores
-from detbake.core.spec import Color, Device, SizeLike, require_choice, require_score
+from detbake.core.spec import Color, Device, SizeLike, require_choice, require_count, require_score
 from detbake.deploy.engine_files import is_engine
 from detbake.deploy.runner import Prepared, Request, Runner
-from detbake.images.reading import Picture, is_on_gpu
+from detbake.images.reading import Encoded, Picture, is_on_gpu
 from detbake.plugins.reference import NmsOutputs
 
 _Item = tuple[str | None, Prepared]
@@ -27,10 +27,10 @@ _FEW = 3
 
 
 class Detector:
-    """Runs an exported ONNX file or an engine. Threads may share one.
+    """Runs an exported ONNX file, an engine, or a model that Triton serves at an address. Threads may share one.
 
     `conf` and `multi_label` replace the exported settings. `size` and `batch` choose among those that a dynamic
-    artifact takes. `device` "auto" takes CUDA where it works.
+    artifact takes. `device` "auto" takes CUDA where it works. `threads` limits the cores for inference.
     `metadata` is the JSON or ONNX file of an engine that trtexec built.
     """
 
@@ -43,13 +43,19 @@ class Detector:
         size: SizeLike | None = None,
         batch: int | None = None,
         device: Device = "auto",
+        threads: int | None = None,
         metadata: PathLike | None = None,
     ) -> None:
         require_choice("device", device, Device)
         if conf is not None:
             require_score("conf", conf)
-        path, metadata_file = Path(artifact), None if metadata is None else Path(metadata)
-        self._use(_open_runner(path, metadata_file, device, Request(conf, multi_label, size, batch)), conf)
+        if threads is not None:
+            require_count("threads", threads, 1024)
+        metadata_file = None if metadata is None else Path(metadata)
+        self._use(
+            _open_runner(os.fspath(artifact), metadata_file, device, Request(conf, multi_label, size, batch, threads)),
+            conf,
+        )
 
     @classmethod
     def from_runner(cls, runner: Runner) -> "Detector":
@@ -80,15 +86,17 @@ class Detector:
         pictures: Iterable[Picture],
         color: Color | None = None,
         on_error: Callable[[InputError], None] | None = None,
-    ) -> Iterator[Detections]:
+        at_rest: bool = False,
+    ) -> Generator[Detections, None, None]:
         """Detect in many pictures, in order and in bounded memory, while the next files are being decoded.
 
         An unreadable picture raises after the results before it. With `on_error`, it is reported there and skipped.
+        `at_rest` promises that an iterator's frames are not live and keep their memory, so that several can be taken.
         """
         if isinstance(pictures, str | os.PathLike):
             raise InputError(f"stream takes many pictures, such as a list of paths; got the one path {pictures}")
         pictures, is_bulk = _look_ahead(pictures, _FEW * self.runner.batch_size)
-        runner = self.runner.streaming() if is_bulk else self.runner
+        runner = self.runner.streaming() if is_bulk or at_rest else self.runner
         under_way: deque[tuple[list[_Item], Callable[[], NmsOutputs]]] = deque()
         batch: list[_Item] = []
 
@@ -100,7 +108,7 @@ class Detector:
                 started, wait = under_way.popleft()
                 yield from self.collect(started, wait())
 
-        with closing(_prepare_ahead(runner, pictures, color)) as ahead:
+        with closing(_prepare_ahead(runner, pictures, color, at_rest or isinstance(pictures, Sequence))) as ahead:
             for source, prepared in ahead:
                 try:
                     batch.append((source, prepared()))
@@ -135,9 +143,13 @@ class Detector:
         ]
 
 
-def _open_runner(path: Path, metadata: Path | None, device: Device, request: Request) -> Runner:
+def _open_runner(artifact: str, metadata: Path | None, device: Device, request: Request) -> Runner:
     """Each runtime is imported only when it is used."""
-    if is_engine(path):
+    if "://" in artifact:
+        from detbake.deploy.triton_runner import TritonRunner
+
+        return TritonRunner(artifact, request)
+    if is_engine(path := Path(artifact)):
         from detbake.deploy.engine_runner import open_engine
 
         if device == "cpu":
@@ -160,23 +172,25 @@ def _look_ahead(pictures: Iterable[Picture], few: int) -> tuple[Iterable[Picture
 
 
 def _source_of(picture: Picture) -> str | None:
+    if isinstance(picture, Encoded):
+        return picture.source
     return os.fspath(picture) if isinstance(picture, str | os.PathLike) else None
 
 
 def _prepare_ahead(
-    runner: Runner, pictures: Iterable[Picture], color: Color | None
+    runner: Runner, pictures: Iterable[Picture], color: Color | None, at_rest: bool
 ) -> Generator[tuple[str | None, Callable[[], Prepared]], None, None]:
-    """Files, and frames in a list, are prepared ahead on other threads.
+    """Files, and frames that are at rest, are prepared ahead on other threads.
 
-    A frame from an iterator is taken at once: its source may be live, and may reuse its buffer for the next one.
+    Any other frame is taken at once: its source may be live, and may reuse its buffer for the next one.
     """
-    workers, is_list = min(usable_cores(), 8), isinstance(pictures, Sequence)
+    workers = min(max(usable_cores(), runner.depth // 2), 8)
     waiting: deque[tuple[str | None, Callable[[], Prepared]]] = deque()
     with ThreadPoolExecutor(workers, "detbake-decode") as pool:
         for picture in pictures:
             source, prepare = _source_of(picture), partial(runner.prepare, picture, color)
             # A frame on the GPU is ordered after the work of the calling thread's own stream.
-            is_stable = source is not None or (is_list and not is_on_gpu(picture))
+            is_stable = source is not None or (at_rest and not is_on_gpu(picture))
             waiting.append((source, pool.submit(prepare).result if is_stable else prepare))
             while len(waiting) > (workers + runner.batch_size if is_stable else 0):
                 yield waiting.popleft()

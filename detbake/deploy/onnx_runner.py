@@ -17,7 +17,7 @@ from detbake.core.metadata import METADATA_KEY, Metadata
 from detbake.core.resources import usable_cores
 from detbake.core.spec import INPUT_NAME, Color, Device
 from detbake.deploy.runner import Prepared, Request, batch_size, finish_outputs, input_size
-from detbake.images.prepare import as_input, fit
+from detbake.images.prepare import as_batch, fit
 from detbake.images.reading import Picture, read_picture
 from detbake.plugins.reference import NmsOutputs
 from detbake.plugins.session import cpu_session, open_session, runs_on_cpu
@@ -31,7 +31,7 @@ class OnnxRunner:
 
     def __init__(self, path: Path, device: Device, request: Request) -> None:
         self._model = read_input(path)
-        self._session, self.description = _open(self._model, path, device)
+        self._session, self.description = _open(self._model, path, device, request.threads)
         text = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
         self.metadata, settings = request.settle(Metadata.from_json(text, path) if text else _explain(path))
         if settings is not None:
@@ -39,9 +39,10 @@ class OnnxRunner:
 
             model, self.metadata = with_nms(*read_artifact(path), self.metadata.nms_form, settings)
             self._model = model.SerializeToString()
-            self._session, self.description = _open(self._model, path, device)
+            self._session, self.description = _open(self._model, path, device, request.threads)
         self.batch_size = batch_size(self.metadata, request.batch)
         self._fitting = replace(self.metadata, size=input_size(self.metadata, request.size))
+        self._threads = request.threads or usable_cores()
         self._pool: ThreadPoolExecutor | None = None
         self._twin: OnnxRunner | None = None
         self._lock = threading.Lock()
@@ -55,7 +56,7 @@ class OnnxRunner:
 
     def streaming(self) -> "OnnxRunner":
         """On the CPU, a picture for each core is faster than all cores on each: no layer waits for its slowest part."""
-        cores = usable_cores()
+        cores = self._threads
         workers = min(cores, _MOST_WORKERS) if self.batch_size == 1 else 1  # a batch keeps all cores busy by itself
         with self._lock:
             if not self._twin and workers > 1 and self._session and runs_on_cpu(self._session):
@@ -79,17 +80,16 @@ class OnnxRunner:
         metadata, session = self.metadata, self._session
         if session is None:
             raise DetbakeError("this Detector is closed")
-        filled = [*canvases, *[canvases[-1]] * ((metadata.batch or 0) - len(canvases))]
         try:
-            outputs = session.run(None, {INPUT_NAME: as_input(np.stack(filled), metadata)})
+            outputs = session.run(None, {INPUT_NAME: as_batch(canvases, metadata)})
         except Exception as error:  # onnxruntime's errors share no base class
             raise DetbakeError(f"{self.description} failed: {error}") from error
         return finish_outputs(outputs, metadata)
 
 
-def _open(model: bytes, path: Path, device: Device) -> tuple[ort.InferenceSession, str]:
+def _open(model: bytes, path: Path, device: Device, threads: int | None) -> tuple[ort.InferenceSession, str]:
     try:
-        return open_session(model, device)
+        return open_session(model, device, threads)
     except DetbakeError:
         raise
     except Exception as error:

@@ -51,6 +51,7 @@ class Request:
     multi_label: bool | None = None
     size: SizeLike | None = None
     batch: int | None = None
+    threads: int | None = None
 
     def settle(self, metadata: Metadata) -> tuple[Metadata, NmsSettings | None]:
         """The metadata to run with, and the NMS that must be built into the graph first, if any.

@@ -1,5 +1,6 @@
 """From a picture to the network's input. Inference and calibration both come through here."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -57,3 +58,8 @@ def normalise(canvases: np.ndarray, rule: Preprocess) -> np.ndarray:
 def as_input(canvases: np.ndarray, metadata: Metadata) -> np.ndarray:
     """From uint8 RGB [B, H, W, 3] to what the artifact's `images` tensor takes."""
     return canvases if metadata.input == "uint8" else normalise(canvases, metadata.preprocess)
+
+
+def as_batch(canvases: Sequence[np.ndarray], metadata: Metadata) -> np.ndarray:
+    """`as_input`, with the last of `canvases` repeated to fill a fixed batch."""
+    return as_input(np.stack([*canvases, *[canvases[-1]] * ((metadata.batch or 0) - len(canvases))]), metadata)

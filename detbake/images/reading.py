@@ -1,6 +1,7 @@
 """Every route by which a picture arrives ends as one upright uint8 RGB array."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -22,13 +23,23 @@ class DLPackArray(Protocol):
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 
-Picture = PathLike | np.ndarray | Image.Image | DLPackArray
+@dataclass(frozen=True)
+class Encoded:
+    """The contents of a picture's file."""
+
+    data: bytes
+    source: str
+
+
+Picture = PathLike | Encoded | np.ndarray | Image.Image | DLPackArray
 
 
 def read_picture(picture: Picture, color: Color | None = None) -> np.ndarray:
     """Return uint8 RGB [H, W, 3]. `color` is the channel order of an array, which must state it."""
     if isinstance(picture, str | os.PathLike):
         return decode(read_input(Path(picture)), picture)
+    if isinstance(picture, Encoded):
+        return decode(picture.data, picture.source)
     if isinstance(picture, Image.Image):
         return _from_pillow(picture)
     if isinstance(picture, np.ndarray):
@@ -45,10 +56,22 @@ def decode(data: bytes, source: object) -> np.ndarray:
     try:
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB) if data else None
     except cv2.error as error:
-        raise InputError(f"cannot decode {source}: {error.err}") from error
+        reason = "it has over 1,073 megapixels, or a side over 1,048,576" if "CV_IO_MAX" in error.err else error.err
+        raise InputError(f"cannot decode {source}: {reason}") from error
     if pixels is None:
         raise InputError(f"cannot decode {source}: it is damaged, or not a JPEG, PNG, WebP, BMP or TIFF picture")
     return pixels
+
+
+def encode(picture: Picture, color: Color | None) -> Encoded:
+    """A file as it is, and anything else without loss."""
+    if isinstance(picture, str | os.PathLike):
+        return Encoded(read_input(Path(picture)), os.fspath(picture))
+    if isinstance(picture, Encoded):
+        return picture
+    return Encoded(
+        cv2.imencode(".bmp", cv2.cvtColor(read_picture(picture, color), cv2.COLOR_RGB2BGR))[1].tobytes(), "a frame"
+    )
 
 
 def _from_pillow(picture: Image.Image) -> np.ndarray:

@@ -8,12 +8,13 @@ import yaml
 
 from detbake.core.errors import InputError
 from detbake.core.files import read_text
+from detbake.core.spec import MAX_CONFIG_BYTES
 
 
 def read_names(path: Path) -> tuple[str, ...]:
     """A text file with one name a line, or YAML or JSON holding a list or a map, by itself or under `names`."""
     if path.suffix.lower() not in (".yaml", ".yml", ".json"):
-        lines = (line.strip() for line in read_text(path).splitlines())
+        lines = (line.strip() for line in read_text(path, MAX_CONFIG_BYTES).splitlines())
         return tuple(line for line in lines if line and not line.startswith("#"))
     contents = read_yaml(path)
     return ordered_names(contents.get("names", contents) if isinstance(contents, dict) else contents, path)
@@ -21,7 +22,7 @@ def read_names(path: Path) -> tuple[str, ...]:
 
 def read_yaml(path: Path) -> Any:
     """Or JSON. YAML's values all stay text, so that a class named "no" or "010" stays that."""
-    text = read_text(path)
+    text = read_text(path, MAX_CONFIG_BYTES)
     try:
         return json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, json.JSONDecodeError, RecursionError) as error:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from detbake.core.errors import InputError
 from detbake.core.files import read_text
+from detbake.core.spec import MAX_CONFIG_BYTES
 
 MOST_SECTIONS = 2000
 Number = TypeVar("Number", int, float)
@@ -47,7 +48,7 @@ class Section:
 def read_cfg(path: Path) -> list[Section]:
     """The first section is [net], and each later one a layer."""
     sections: list[Section] = []
-    for number, raw in enumerate(read_text(path).splitlines(), 1):
+    for number, raw in enumerate(read_text(path, MAX_CONFIG_BYTES).splitlines(), 1):
         line = "".join(re.split("[#;]", raw)[0].split())
         key, equals, value = line.partition("=")
         if header := re.fullmatch(r"\[(\w+)\]", line):

@@ -13,7 +13,7 @@ from torch import nn
 
 from detbake.core.errors import InputError
 from detbake.core.files import PathLike, file_sha256
-from detbake.core.spec import Size
+from detbake.core.spec import MAX_CLASSES, Size, require_count
 from detbake.labels.names import ordered_names
 from detbake.models import custom, darknet, onnx_families
 from detbake.models.checkpoint import Checkpoint, read_checkpoint
@@ -99,6 +99,7 @@ def _load_custom(source: CustomModel) -> LoadedCheckpoint:
 
 def _named(loaded: LoadedCheckpoint, given: Sequence[str] | None) -> LoadedCheckpoint:
     model = loaded.model
+    require_count("the number of classes", model.classes, MAX_CLASSES)
     names = tuple((loaded.class_names or map(str, range(model.classes))) if given is None else given)
     if isinstance(model.decoder, GridDecoder) and model.decoder.score_rule.background:
         names = ("background", *names) if len(names) == model.classes - 1 else names

@@ -45,6 +45,10 @@ def read_artifact(path: Path) -> tuple[onnx.ModelProto, Metadata]:
     model = parse_onnx(path)
     if (text := find_metadata(model)) is None:
         raise InputError(f"{path} has no detbake metadata; make the ONNX file with `detbake export CHECKPOINT`")
+    if any(map(onnx.external_data_helper.uses_external_data, onnx.external_data_helper._get_all_tensors(model))):
+        raise InputError(
+            f"{path} keeps data in other files, which no export does and which is not read; export it again"
+        )
     return model, Metadata.from_json(text, path)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 import tempfile
 from collections import Counter
@@ -18,11 +19,13 @@ from detbake.core.spec import Device
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
+_PRODUCT = Path(__file__).with_name("integer_product.onnx")
+"""One MatMulInteger of uint8 `a` and int8 `b`, both [16, 16]. It is a file because onnx may not be installed."""
 _CPU_MARK = b'"target": "cpu"'
 """In the metadata, which onnxruntime shows only after the options that depend on it have been set."""
 
 
-def open_session(model: bytes, device: Device) -> tuple[ort.InferenceSession, str]:
+def open_session(model: bytes, device: Device, threads: int | None = None) -> tuple[ort.InferenceSession, str]:
     """The session, and where it runs. "auto" takes CUDA where it works, and says why not where it does not."""
     name, reason = f"onnxruntime {ort.__version__}", ""
     if device == "cuda" or (device == "auto" and not is_for_cpu(model)):
@@ -32,7 +35,7 @@ def open_session(model: bytes, device: Device) -> tuple[ort.InferenceSession, st
             if device == "cuda":
                 raise DetbakeError(f"cannot run on CUDA: {error}") from error
             reason = f" ({error})"
-    return cpu_session(model), f"{name} on the CPU{reason}"
+    return cpu_session(model, threads), f"{name} on the CPU{reason}"
 
 
 def runs_on_cpu(session: ort.InferenceSession) -> bool:
@@ -53,14 +56,8 @@ def cpu_session(model: bytes, threads: int | None = None) -> ort.InferenceSessio
 @cache
 def _saturates() -> bool:
     """Whether this CPU's uint8 by int8 products overflow 16 bits on the way, as they do on x86 without VNNI."""
-    import onnx.parser
-
-    probe = onnx.parser.parse_model(
-        """<ir_version: 9, opset_import: ["": 18]>
-        probe (uint8[16, 16] a, int8[16, 16] b) => (int32[16, 16] c) { c = MatMulInteger(a, b) }"""
-    )
     feed = {"a": np.full((16, 16), 255, np.uint8), "b": np.full((16, 16), 127, np.int8)}
-    return bool(cpu_session(probe.SerializeToString(), 1).run(None, feed)[0].min() != 16 * 255 * 127)
+    return bool(cpu_session(_PRODUCT.read_bytes(), 1).run(None, feed)[0].min() != 16 * 255 * 127)
 
 
 def cuda_session(model: bytes, profile_prefix: str = "") -> ort.InferenceSession:
@@ -102,6 +99,8 @@ def _options(threads: int | None = None, literal: bool = True) -> ort.SessionOpt
     options.intra_op_num_threads = threads or usable_cores()
     if literal:  # execute Q/DQ as written, since the integer kernels round differently from TensorRT's
         options.add_session_config_entry("session.disable_quant_qdq", "1")
+    # A model that comes as bytes could otherwise read its weights from any file below the working folder.
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
     # Between runs, spinning threads would take the cores that decode the next picture.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

@@ -8,6 +8,7 @@ import pytest
 from detbake import CheckError, Detector
 from detbake.demo.proof import compare
 from detbake.deploy.gpu.driver import find_gpu
+from detbake.deploy.timing import Timing
 from detbake.images.scenes import make_scene
 from detbake.plugins.session import nodes_on_cpu
 from tests.support.commands import run
@@ -73,3 +74,11 @@ def test_cpu_nodes_are_read_from_a_real_profile(exported, tmp_path):
     session = ort.InferenceSession(exported(), options, providers=["CPUExecutionProvider"])
     session.run(None, {"images": make_scene((256, 256), 0).pixels[None]})
     assert nodes_on_cpu(Path(session.end_profiling()))["NonMaxSuppression"] == 1
+
+
+@pytest.mark.parametrize(("int8_rate", "is_said"), [(90, True), (200, False)])
+def test_bench_says_when_int8_gains_nothing(int8_rate, is_said, exported, shapes, monkeypatch):
+    timings = [Timing("", 1, 1, {"total": {"p50": 1.0}}, rate) for rate in (100, int8_rate)]
+    monkeypatch.setattr("detbake.deploy.timing.time_detectors", lambda *arguments: timings)
+    done = run("bench", exported(), exported(precision="int8", calib=shapes))
+    assert ("INT8 gains nothing" in done.stdout) == is_said

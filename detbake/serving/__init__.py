@@ -1,0 +1,1 @@
+"""Running an artifact behind Triton Inference Server, or on a Ray cluster."""

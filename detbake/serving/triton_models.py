@@ -1,0 +1,114 @@
+"""The two models that run inside Triton's Python backend."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from detbake.core.detections import Detections
+from detbake.core.errors import DetbakeError
+from detbake.core.metadata import METADATA_KEY, Metadata
+from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES, SERVED_INPUT, SERVED_OUTPUTS
+from detbake.deploy.detector import Detector
+from detbake.deploy.runner import Prepared, finish_outputs
+from detbake.images.prepare import as_batch, fit
+from detbake.images.reading import Encoded, read_picture
+from detbake.plugins.reference import NmsOutputs
+from detbake.serving.triton_config import most_pictures
+
+
+class Pipeline:
+    """Encoded pictures to boxes in their own pixels: a `Detector` whose runner is the network model."""
+
+    def initialize(self, arguments: dict[str, str]) -> None:
+        config = json.loads(arguments["model_config"])
+        parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
+        metadata = Metadata.from_json(parameters[METADATA_KEY], "config.pbtxt")
+        self._detector = Detector.from_runner(_NetworkRunner(metadata, parameters["network"]))
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        """Triton has batched these, and each may hold several pictures."""
+        groups = [
+            [
+                Encoded(data, f"picture {row} of request {index}")
+                for row, data in enumerate(_input(request, SERVED_INPUT).flat)
+            ]
+            for index, request in enumerate(requests)
+        ]
+        results = self._detector.stream([picture for group in groups for picture in group], on_error=lambda error: None)
+        found = {result.source: result for result in results}
+        return [_respond([found.get(picture.source) for picture in group]) for group in groups]
+
+
+def _input(request: Any, name: str) -> np.ndarray:
+    return triton.get_input_tensor_by_name(request, name).as_numpy()
+
+
+def _respond(results: Sequence[Detections | None]) -> Any:
+    found = [result for result in results if result is not None]
+    if len(found) < len(results):
+        problem = f"picture {results.index(None)} is damaged, or not a JPEG, PNG, WebP, BMP or TIFF"
+        return triton.InferenceResponse(error=triton.TritonError(problem, triton.TritonError.INVALID_ARG))
+    shape = (len(found), max(1, *map(len, found)))  # Triton cannot send an empty list of strings
+    columns = [
+        np.zeros((*shape, 4), np.float32),
+        np.zeros(shape, np.float32),
+        np.zeros(shape, np.int32),
+        np.full(shape, b"", object),
+    ]
+    for row, result in enumerate(found):
+        names = [name.encode() for name in result.class_names]
+        for column, values in zip(columns, (result.boxes, result.scores, result.class_ids, names), strict=True):
+            column[row, : len(result)] = values
+    counts, sizes = (
+        np.array([[len(r)] for r in found], np.int32),
+        np.array([[r.height, r.width] for r in found], np.int32),
+    )
+    return triton.InferenceResponse(list(map(triton.Tensor, SERVED_OUTPUTS, (counts, *columns, sizes))))
+
+
+class _NetworkRunner:
+    depth = 1
+
+    def __init__(self, metadata: Metadata, model: str) -> None:
+        self.metadata, self.description, self.batch_size = metadata, model, most_pictures(metadata)
+
+    def prepare(self, picture: Any, color: Any) -> Prepared:
+        return Prepared(*fit(read_picture(picture, color), self.metadata))
+
+    def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
+        names = list(CANDIDATE_NAMES if self.metadata.nms_form == "none" else OUTPUT_NAMES)
+        response = triton.InferenceRequest(
+            model_name=self.description,
+            requested_output_names=names,
+            inputs=[triton.Tensor(INPUT_NAME, as_batch([item.payload for item in batch], self.metadata))],
+            preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU),
+        ).exec()
+        if response.has_error():
+            raise DetbakeError(f"{self.description} failed: {response.error().message()}")
+        outputs = [triton.get_output_tensor_by_name(response, name).as_numpy().copy() for name in names]
+        return lambda: finish_outputs(outputs, self.metadata)
+
+    def streaming(self) -> "_NetworkRunner":
+        return self
+
+    def close(self) -> None:
+        pass
+
+
+class Network:
+    """The ONNX file on onnxruntime, for a server that has only the Python backend."""
+
+    def initialize(self, arguments: dict[str, str]) -> None:
+        from detbake.plugins.session import open_session
+
+        file = Path(arguments["model_repository"], arguments["model_version"], "model.onnx")
+        self._session, _ = open_session(file.read_bytes(), "auto")
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        names = [output.name for output in self._session.get_outputs()]
+        results = (self._session.run(names, {INPUT_NAME: _input(request, INPUT_NAME)}) for request in requests)
+        return [triton.InferenceResponse(list(map(triton.Tensor, names, outputs))) for outputs in results]

@@ -1,0 +1,172 @@
+"""Decoding on a thread of its own: every frame of a file, or always the newest of a live source."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import TracebackType
+
+import av
+import cv2
+import numpy as np
+from av.container import InputContainer
+
+from detbake.core.errors import InputError
+from detbake.video.sources import VideoSource
+
+log = logging.getLogger(__name__)
+
+FIRST_WAIT, LONGEST_WAIT = 0.5, 8.0
+"""Seconds before connecting again. The wait doubles with each failure."""
+_TIMEOUT = 10.0
+_AHEAD = 4
+_TURNS = {90: cv2.ROTATE_90_COUNTERCLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_CLOCKWISE}
+
+
+@dataclass(frozen=True)
+class Frame:
+    number: int
+    """From 0, counting those that were dropped."""
+    timestamp: float
+    """Seconds since the first frame."""
+    pixels: np.ndarray
+    """uint8 RGB [H, W, 3], upright."""
+
+
+class Frames:
+    """Iterate once, inside `with`. Setting `stop` ends it early. A file's `damage` is known at its end."""
+
+    def __init__(self, source: VideoSource, stop: threading.Event | None = None) -> None:
+        self.source, self._stop, self._closed = source, stop or threading.Event(), threading.Event()
+        self._container = _open(source)
+        stream = self._container.streams.best("video")
+        self.count = stream.frames or None  # type: ignore[union-attr]
+        self.rate = float(stream.guessed_rate or 25)  # type: ignore[union-attr]
+        self.dropped = self.reconnections = self._number = 0
+        self.damage: str | None = None
+        self._latest, self._failure = 0.0, list[BaseException]()
+        self._waiting: deque[Frame] = deque()
+        self._changed, self._is_done = threading.Condition(), False
+        self._thread = threading.Thread(target=self._run, name="detbake-video", daemon=True)
+
+    def __enter__(self) -> "Frames":
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._closed.set()
+        with self._changed:
+            self._changed.notify_all()
+        self._thread.join(1 if self.source.is_live else None)  # a silent camera holds its thread until the timeout
+
+    def __iter__(self) -> Iterator[Frame]:
+        while not self._stop.is_set():
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._waiting or self._is_done, 0.1):
+                    continue
+                if not self._waiting:
+                    break
+                frame = self._waiting.popleft()
+                self._changed.notify_all()
+            yield frame
+        if self._failure:
+            raise self._failure[0]
+
+    def _run(self) -> None:
+        try:
+            if self.source.is_live:
+                self._follow()
+            else:
+                self.damage = self._decode(self._container)
+        except BaseException as error:
+            self._failure.append(error)
+        finally:
+            with self._changed:
+                self._is_done = True
+                self._changed.notify_all()
+
+    def _follow(self) -> None:
+        container, wait, lost = self._container, FIRST_WAIT, time.monotonic()
+        offset = 0.0
+        while True:
+            before, reason = self._number, self._decode(container, offset) or "the stream ended"
+            wait, lost = (FIRST_WAIT, time.monotonic()) if self._number > before else (wait, lost)
+            while True:
+                if not self._closed.is_set():
+                    log.warning("lost %s: %s; trying again in %g s", self.source.name, reason, wait)
+                if self._closed.wait(wait):
+                    return
+                wait = min(2 * wait, LONGEST_WAIT)
+                try:
+                    container = _open(self.source)
+                    break
+                except InputError as error:
+                    reason = str(error).rpartition(": ")[2]
+            self.reconnections += 1
+            offset = self._latest + time.monotonic() - lost
+
+    def _decode(self, container: InputContainer, seconds: float = 0.0) -> str | None:
+        """Hand over all that can be decoded, timed from `seconds`, and return what is wrong with the rest."""
+        stream, start, packets, end, problem = container.streams.best("video"), None, 0, 0.0, None
+        assert isinstance(stream, av.VideoStream)
+        stream.thread_type = "SLICE" if self.source.is_live else "AUTO"  # threads by frame delay each by several
+        with container:
+            try:
+                for packet in container.demux():
+                    if self._closed.is_set():
+                        return None
+                    if packet.pts is not None and packet.time_base:
+                        end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+                    if packet.stream is not stream:
+                        continue
+                    packets += packet.size > 0
+                    problem = problem or (f"damaged near frame {self._number}" if packet.is_corrupt else None)
+                    try:
+                        pictures = stream.decode(packet)
+                    except av.InvalidDataError:
+                        problem, pictures = problem or f"damaged near frame {self._number}", []
+                    for picture in pictures:
+                        if picture.time is not None:  # the first frame over RTSP has none
+                            start = picture.time - seconds if start is None else start
+                            seconds = picture.time - start
+                        self._hand_over(Frame(self._number, seconds, _upright(picture)))
+                        seconds += 1 / self.rate
+            except av.FFmpegError as error:
+                return error.strerror
+            duration = (container.duration or 0) / av.time_base
+            # A container that counts its frames shows any loss; for the others, durations are only roughly right.
+            if not self.source.is_live and end < duration - (0 if packets < stream.frames else 1):
+                return f"it is truncated at {end:.1f} of {duration:.1f} s"
+        return problem
+
+    def _hand_over(self, frame: Frame) -> None:
+        self._number, self._latest = self._number + 1, frame.timestamp
+        with self._changed:
+            if self.source.is_live:
+                self.dropped += len(self._waiting)
+                self._waiting.clear()
+            self._changed.wait_for(lambda: len(self._waiting) < _AHEAD or self._closed.is_set())
+            self._waiting.append(frame)
+            self._changed.notify_all()
+
+
+def _open(source: VideoSource) -> InputContainer:
+    # Over UDP, one lost packet smears every frame up to the next key frame.
+    options = {"rtsp_transport": "tcp"} if source.address.lower().startswith("rtsp") else {}
+    try:
+        container = av.open(source.address, "r", source.format, options, timeout=_TIMEOUT if source.is_live else None)
+    except (av.FFmpegError, ValueError) as error:  # its text holds the address, and with that the password
+        reason = getattr(error, "strerror", None) or "FFmpeg has no support for it here"
+        hint = "; it is no video, or was cut off before its index" * isinstance(error, av.InvalidDataError)
+        raise InputError(f"cannot open {source.name}: {reason}{hint}") from None
+    if not container.streams.video:
+        container.close()
+        raise InputError(f"cannot open {source.name}: it holds no video")
+    return container
+
+
+def _upright(picture: av.VideoFrame) -> np.ndarray:
+    pixels, turn = picture.to_ndarray(format="rgb24"), picture.rotation % 360
+    return cv2.rotate(pixels, _TURNS[turn]) if turn in _TURNS else pixels

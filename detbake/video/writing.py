@@ -1,0 +1,74 @@
+"""An annotated video that browsers play: H.264 in MP4, 4:2:0, with its index first."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import OutputContainer
+
+from detbake.core.detections import Detections
+from detbake.core.errors import DetbakeError
+from detbake.core.files import replacing
+from detbake.images.drawing import annotate
+from detbake.video.reading import Frame
+
+_TICK = Fraction(1, 90_000)
+_BT709 = 1
+_BEHIND = 4
+
+
+@contextmanager
+def annotated_video(path: Path, rate: float) -> Iterator[Callable[[Frame, Detections], None]]:
+    """Yields a function that takes each frame. Drawing and encoding happen on a thread of their own."""
+    pending: deque[Future[None]] = deque()
+    try:
+        with (
+            replacing(path) as scratch,
+            av.open(scratch, "w", "mp4", options={"movflags": "+faststart"}) as container,
+            ThreadPoolExecutor(1, "detbake-encode") as pool,
+        ):
+            encoder = _Encoder(container, rate)
+
+            def add(frame: Frame, found: Detections) -> None:
+                pending.append(pool.submit(encoder.add, frame, found))
+                if len(pending) > _BEHIND:
+                    pending.popleft().result()
+
+            yield add
+            for task in (*pending, pool.submit(encoder.finish)):
+                task.result()
+    except av.FFmpegError as error:
+        raise DetbakeError(f"cannot write {path}: {error.strerror}") from error
+
+
+class _Encoder:
+    def __init__(self, container: OutputContainer, rate: float) -> None:
+        self._container, self._tick = container, -1
+        self._stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), {"preset": "veryfast"})
+        self._stream.pix_fmt = "yuv420p"
+        self._stream.time_base = self._stream.codec_context.time_base = _TICK
+        self._stream.codec_context.colorspace = _BT709
+
+    def add(self, frame: Frame, found: Detections) -> None:
+        pixels, stream = np.asarray(annotate(frame.pixels, found)), self._stream
+        if pixels.shape[0] % 2 or pixels.shape[1] % 2:  # 4:2:0 needs even sides
+            pixels = np.pad(pixels, [(0, side % 2) for side in pixels.shape[:2]] + [(0, 0)], "edge")
+        if self._tick < 0:
+            stream.height, stream.width = pixels.shape[:2]
+        picture = av.VideoFrame.from_ndarray(pixels, "rgb24")
+        picture = picture.reformat(
+            stream.width, stream.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
+        )
+        self._tick = max(self._tick + 1, round(frame.timestamp / _TICK))
+        picture.pts, picture.time_base = self._tick, _TICK
+        self._container.mux(stream.encode(picture))
+
+    def finish(self) -> None:
+        if self._tick < 0:
+            raise DetbakeError("no frame arrived, so no video was written")
+        self._container.mux(self._stream.encode(None))

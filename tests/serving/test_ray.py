@@ -1,0 +1,115 @@
+"""Each run starts a local Ray of its own."""
+
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+
+from detbake import Detector, InputError
+from detbake.serving.ledger import JsonLines, Parquet
+from tests.support.commands import run
+from tests.support.compare import assert_same, columns
+
+COUNT = 640
+
+
+@pytest.fixture
+def photos(shapes, tmp_path):
+    (folder := tmp_path / "many photos").mkdir()
+    for number in range(COUNT):
+        (folder / f"{number:03} 猫.png").symlink_to(shapes / f"{number % 24:02}.png")
+    return folder
+
+
+@pytest.fixture
+def start():
+    # The paths of Ray's sockets must be short.
+    with tempfile.TemporaryDirectory(prefix="ray") as scratch:
+        yield lambda *arguments: subprocess.Popen(
+            [sys.executable, "-m", "detbake", "predict", *map(str, arguments)],
+            env=os.environ | {"RAY_TMPDIR": scratch},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+
+def wait_for_results(process, path):
+    while not (path.exists() and path.stat().st_size):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.02)
+
+
+def assert_each_once(records, sources, artifact, shapes):
+    assert [record["source"] for record in records] == sources
+    expected = list(Detector(artifact).stream(sorted(shapes.iterdir())))
+    for number, record in enumerate(records):
+        assert_same(columns(expected[number % 24]), [record[key] for key in ("boxes", "scores", "class_ids")])
+
+
+def assert_stays_on_this_machine(processes):
+    listening = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            assert not any(word.endswith("dashboard.py") for word in process.cmdline())
+            listening += [link.laddr.ip for link in process.net_connections() if link.status == "LISTEN"]
+    assert listening
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening), listening
+
+
+def test_a_killed_worker_an_interruption_and_a_rerun_leave_every_photo_once(start, exported, photos, shapes, tmp_path):
+    sources, lines, artifact = sorted(map(str, photos.iterdir())), tmp_path / "found.jsonl", exported(size=384)
+    (photos / "100 bad.jpg").write_bytes(b"no picture")
+    with start(artifact, "--ray", photos, "--jsonl", lines) as process:
+        wait_for_results(process, lines)
+        process.send_signal(signal.SIGINT)
+        process.stderr.read()
+    first = lines.read_bytes()
+    assert 0 < first.count(b"\n") < COUNT
+    lines.write_bytes(first + b'{"source": "cut sho')
+
+    with start(artifact, photos, "--jsonl", lines, "--ray") as process:
+        while process.poll() is None and lines.stat().st_size < len(first) + 1000:
+            time.sleep(0.02)
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert_stays_on_this_machine(family)
+        next(member for member in family if "ray::MapWorker" in " ".join(member.cmdline())).kill()
+        assert lines.read_bytes().count(b"\n") < COUNT
+        log = process.stderr.read()
+    assert (process.returncode, f"1 of {COUNT + 1} pictures could not be read" in log) == (2, True), log
+    assert f"{first.count(10)} of {COUNT + 1} photos are done already" in log
+    assert "100 bad.jpg" in (tmp_path / "found.jsonl.unreadable.txt").read_text()
+    assert_each_once(list(map(json.loads, lines.read_text().splitlines())), sources, artifact, shapes)
+
+    done = run("predict", exported("fcos"), photos, "--jsonl", lines, "--ray")
+    assert (done.exit_code, "another model" in done.stderr) == (2, True)
+
+
+def test_addresses_in_and_parquet_out(start, exported, photos, shapes, tmp_path):
+    arguments = (exported(target="cpu"), photos.as_uri(), "--ray", "local", "--parquet", (tmp_path / "out").as_uri())
+    with start(*arguments) as process:
+        assert (log := process.stderr.read()) and process.wait() == 0, log
+    assert run("predict", *arguments).exit_code == 0  # nothing is left, so no Ray starts
+    sources = [path.as_uri() for path in sorted(photos.iterdir())]
+    assert_each_once(pq.read_table(tmp_path / "out").to_pylist(), sources, arguments[0], shapes)
+
+
+def test_an_output_that_is_not_from_a_run_is_left_alone(tmp_path):
+    (tmp_path / "mine.jsonl").write_text("mine")
+    for ledger in (JsonLines(tmp_path / "mine.jsonl"), Parquet(str(tmp_path))):
+        with pytest.raises(InputError, match="not from an earlier --ray run"):
+            ledger.resume({})
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_password_in_an_address_is_refused_and_not_shown(exported, tmp_path):
+    done = run("predict", exported(), "file://me:hunter2@/photos", "--ray", "--jsonl", tmp_path / "a.jsonl")
+    assert (done.exit_code, "may not hold a password" in done.stderr, "hunter2" in done.stderr) == (2, True, False)

@@ -1,0 +1,188 @@
+"""Against the real Triton server of the nvidia-pytriton package, on loopback."""
+
+import json
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+from google.protobuf import text_format
+from PIL import Image
+from tritonclient.grpc import model_config_pb2
+
+from detbake import DetbakeError, Detector, InputError, build_engine, package_triton
+from detbake.core.metadata import Metadata
+from detbake.images.sources import list_pictures
+from detbake.plugins.artifact import read_artifact
+from tests.support.commands import run
+from tests.support.compare import assert_same, columns
+from tests.support.pictures import write_twins
+
+NAMES = ('say "hi"\\', "猫 🐈", "two\nlines")
+MODELS = {
+    "batched": {"batch": "dynamic", "size": 128, "names": NAMES},
+    "cpu": {"target": "cpu"},
+    "plain": {"batch": 2, "nms": "none", "input": "float"},
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def server(exported, tmp_path_factory):
+    """The ports, by protocol, of a server that the printed command started."""
+    package = Path(__file__).parents[2] / ".upstream/triton"
+    if not package.is_dir():
+        pytest.skip("needs the Triton server that `make test` installs on Linux")
+    folder = tmp_path_factory.mktemp("a repository")
+    for name, options in MODELS.items():
+        done = run(
+            "package", exported(**options), "--triton", folder, "--backend", "python", "--name", name, "--instances", 1
+        )
+    ports = {"http": free_port(), "grpc": free_port(), "metrics": free_port()}
+    command = [
+        sys.executable,
+        *shlex.split(done.stdout)[1:],
+        *(f"--{name}-port={port}" for name, port in ports.items()),
+    ]
+    log = tmp_path_factory.mktemp("log") / "triton.log"
+    environment = os.environ | {"PYTHONPATH": str(package)}
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, env=environment, stdout=file, stderr=file, cwd=folder) as process,
+    ):
+        try:
+            deadline = time.monotonic() + 120
+            while "Started Metrics" not in log.read_text():
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
+                time.sleep(0.2)
+            assert log.read_text().count(" at 127.0.0.1:") == 3
+            yield ports
+        finally:
+            process.terminate()
+
+
+def address(server, model, protocol="grpc"):
+    return f"{protocol}://127.0.0.1:{server[protocol]}/{model}"
+
+
+def request(*files):
+    tensor = triton.InferInput("image", [len(files), 1], "BYTES")
+    tensor.set_data_from_numpy(np.array(files, object).reshape(-1, 1))
+    return [tensor]
+
+
+def test_served_detections_are_the_local_ones(server, exported, shapes):
+    pictures = sorted(shapes.iterdir())
+    for model, protocol in (("batched", "http"), ("batched", "grpc"), ("cpu", "http"), ("plain", "grpc")):
+        local, served = Detector(exported(**MODELS[model])), Detector(address(server, model, protocol))
+        for expected, found in zip(local.stream(pictures), served.stream(pictures), strict=True):
+            assert_same(columns(expected), columns(found), least=0)
+            fields = ("source", "width", "height", "class_names")
+            assert [getattr(found, name) for name in fields] == [getattr(expected, name) for name in fields]
+        frame = np.asarray(Image.open(pictures[1]))[..., ::-1]
+        assert_same(columns(local(frame, "bgr")), columns(served(frame, "bgr")))
+        assert len(served(Image.new("RGB", (64, 48), "grey"))) == 0
+
+
+def test_odd_pictures_give_their_twins_results(server, exported, tmp_path):
+    odd, clean = map(list_pictures, write_twins(tmp_path))
+    served, local = Detector(address(server, "cpu")), Detector(exported(**MODELS["cpu"]))
+    for found, expected in zip(served.stream(odd), local.stream(clean), strict=True):
+        assert_same(columns(expected), columns(found), least=0)
+
+
+def test_2000_requests_from_16_clients_and_the_corrupt_ones_among_them(server, exported, shapes):
+    local = Detector(exported(**MODELS["batched"]))
+    files, expected = zip(*((path.read_bytes(), local(path)) for path in sorted(shapes.iterdir())), strict=True)
+
+    def work(first):
+        client, answered = triton.InferenceServerClient(f"127.0.0.1:{server['grpc']}"), 0
+        for number in range(first, 2000, 16):
+            if number % 50 == 0:
+                with pytest.raises(triton.InferenceServerException, match="picture 0 is damaged"):
+                    client.infer("batched", request(files[0][:100]))
+            result = client.infer("batched", request(files[number % 24]), request_id=str(number))
+            count = result.as_numpy("num_dets")[0, 0]
+            found = [result.as_numpy(name)[0, :count] for name in ("boxes", "scores", "class_ids")]
+            assert_same(columns(expected[number % 24]), found, least=0)
+            answered += result.get_response().id == str(number)
+        return answered
+
+    with ThreadPoolExecutor(16) as pool:
+        assert sum(pool.map(work, range(16))) == 2000
+    assert sum(map(len, expected)) > 24
+    client = triton.InferenceServerClient(f"127.0.0.1:{server['grpc']}")
+    statistics = client.get_inference_statistics("batched").model_stats[0]
+    assert statistics.execution_count < statistics.inference_count / 2  # so the corrupt ones were inside batches
+    both = client.infer("batched", request(files[1], files[2]))
+    assert both.as_numpy("num_dets").ravel().tolist() == [len(expected[1]), len(expected[2])]
+
+
+def test_predict_names_a_bad_file_and_does_the_rest(server, shapes, tmp_path):
+    shutil.copy(shapes / "00.png", tmp_path / "good.png")
+    (tmp_path / "bad.png").write_bytes(b"no picture")
+    for protocol in ("http", "grpc"):
+        done = run("predict", address(server, "cpu", protocol), tmp_path, "--jsonl", "-", "--conf", 0.5)
+        assert (done.exit_code, "bad.png" in done.stderr) == (2, True)
+        assert json.loads(done.stdout)["source"].endswith("good.png")
+        with pytest.raises(InputError, match="only conf may rise"):
+            Detector(address(server, "cpu", protocol), conf=0.01)
+        with pytest.raises(DetbakeError, match="absent"):
+            Detector(address(server, "absent", protocol))
+
+
+def parsed(folder):
+    return text_format.Parse((folder / "config.pbtxt").read_text(), model_config_pb2.ModelConfig())
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_onnxruntimes_config_fits_the_schema_and_the_graph(model, exported, tmp_path):
+    package_triton(exported(**MODELS[model]), tmp_path, name="a")
+    config, (graph, metadata) = parsed(tmp_path / "a_network"), read_artifact(tmp_path / "a_network/1/model.onnx")
+    assert (config.backend, config.HasField("dynamic_batching")) == ("onnxruntime", model == "batched")
+    for described, value in zip(
+        [*config.input, *config.output], [*graph.graph.input, *graph.graph.output], strict=True
+    ):
+        dims = [dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim][bool(config.max_batch_size) :]
+        assert described.name == value.name
+        assert all(ours in (real, -1) for ours, real in zip(described.dims, dims, strict=True))
+        kind = {1: "TYPE_FP32", 2: "TYPE_UINT8", 6: "TYPE_INT32"}[value.type.tensor_type.elem_type]
+        assert model_config_pb2.DataType.Name(described.data_type) == kind
+    assert len((tmp_path / "a_network/labels.txt").read_text().splitlines()) == 3
+    assert Metadata.from_json(parsed(tmp_path / "a").parameters["detbake"].string_value, "") == metadata
+
+
+def test_an_engines_config(rtx, exported, tmp_path):
+    metadata = build_engine(exported(batch="dynamic"), tmp_path / "a.engine", max_batch=12)
+    with pytest.raises(InputError, match="Triton cannot load"):
+        package_triton(tmp_path / "a.engine", tmp_path / "models")
+    relabelled = replace(metadata, engine=replace(metadata.engine, tensorrt="TensorRT 10.3.0"))
+    (tmp_path / "a.engine.json").write_text(relabelled.to_json())
+    package_triton(tmp_path / "a.engine", tmp_path / "models")
+    config = parsed(tmp_path / "models/a_network")
+    assert (config.backend, config.max_batch_size, list(config.input[0].dims)) == ("tensorrt", 12, [256, 256, 3])
+    assert config.instance_group[0].kind == model_config_pb2.ModelInstanceGroup.KIND_GPU
+    assert (tmp_path / "models/a_network/1/model.plan").read_bytes() == (tmp_path / "a.engine").read_bytes()
+
+
+def test_only_its_own_models_are_replaced(exported, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    for _ in range(2):
+        package_triton(exported(), tmp_path, name="ours")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["ours", "ours_network", "serve.py", "theirs"]
+    for name, message in (("theirs", "is not detbake's"), ("../up", "may hold only")):
+        with pytest.raises(InputError, match=message):
+            package_triton(exported(), tmp_path, name=name)
