@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from detbake.core.geometry import place
+from detbake.core.geometry import place, tight_canvas
 from detbake.core.spec import Preprocess
 from detbake.images.prepare import letterbox
 
@@ -28,3 +28,22 @@ def test_the_pictures_own_outline_comes_back(seed):
     left, top, right, bottom = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
     first_quarter = np.array([[left, top, (left + right) / 2, (top + bottom) / 2]])
     np.testing.assert_allclose(at.restore(first_quarter), [[0, 0, width / 2, height / 2]], atol=1e-3)
+
+
+@pytest.mark.parametrize("interpolation", ["linear", "corners", "cubic", "antialiased", "warp"])
+@pytest.mark.parametrize("seed", range(12))
+def test_a_drawn_box_comes_back_under_any_rule(interpolation, seed):
+    rng = np.random.default_rng(seed)
+    pixels = np.zeros((*rng.integers(150, 900, 2), 3), np.uint8)
+    placement, restore = (rng.choice(["center", "top_left", "stretch"]), rng.choice(["exact", "nominal", "centered"]))
+    rule = Preprocess(
+        rng.choice(["nearest", "down", "integer"]), placement, restore, (0, 0, 0), interpolation=interpolation
+    )
+    box = (np.tile(pixels.shape[1::-1], 2) * rng.uniform([0.1, 0.1, 0.6, 0.6], [0.4, 0.4, 0.9, 0.9])).astype(int)
+    pixels[box[1] : box[3], box[0] : box[2]] = 255
+    size = tight_canvas(pixels.shape[:2], (256, 320), rule, 32) if seed % 2 else (256, 320)
+    canvas, at = letterbox(pixels, size, rule)
+    rows, columns = np.nonzero(canvas[..., 0] > 127)
+    found = at.restore(np.array([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]]))
+    # The families' own rules are each off by up to a pixel of the input, and the threshold by half of one.
+    assert (np.abs(found[0] - box) * (at.gain * 2)).max() <= 1.5
