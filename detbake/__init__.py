@@ -1,5 +1,6 @@
 """Turn a trained detector into one checked ONNX file and a TensorRT engine, and run either."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from detbake.validation.chain import validate
 
 __version__ = "0.2.0"
+
+# onnxruntime's own builds report their use to Microsoft, unless this is set before they start.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 __all__ = [
     "AnchorBoxes",
     "CenterSize",

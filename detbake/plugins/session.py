@@ -24,6 +24,9 @@ _PRODUCT = Path(__file__).with_name("integer_product.onnx")
 _CPU_MARK = b'"target": "cpu"'
 """In the metadata, which onnxruntime shows only after the options that depend on it have been set."""
 
+if os.environ["ORT_DISABLE_TELEMETRY"] == "1":  # for a program that started onnxruntime before it imported detbake
+    ort.disable_telemetry_events()
+
 
 def open_session(model: bytes, device: Device, threads: int | None = None) -> tuple[ort.InferenceSession, str]:
     """The session, and where it runs. "auto" takes CUDA where it works, and says why not where it does not."""

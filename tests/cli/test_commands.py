@@ -155,3 +155,9 @@ def test_json_lines_on_standard_output(exported, shapes):
     assert (
         len([json.loads(line) for line in run("predict", exported(), shapes, "--jsonl", "-").stdout.splitlines()]) == 24
     )
+
+
+def test_onnxruntime_reports_nothing(exported, shapes, tmp_path):
+    """Before it sends anything, it stores an id for the device in the user's cache."""
+    assert run_fresh("predict", exported(), shapes / "00.png", env={"HOME": str(tmp_path)}).returncode == 0
+    assert not list(tmp_path.iterdir())
