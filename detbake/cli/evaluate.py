@@ -46,7 +46,7 @@ def evaluate(
     from detbake.labels.reading import read_dataset
 
     dataset = read_dataset(data, images)
-    inputs = [artifact, sidecar_of(artifact), dataset.source, names, metadata, *(p.path for p in dataset.pictures)]
+    inputs = [artifact, sidecar_of(artifact), names, metadata, *dataset.files]
     require_distinct([json_file, results, report], inputs)
     result = evaluation.evaluate(
         artifact,

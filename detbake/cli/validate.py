@@ -45,15 +45,18 @@ def validate(
     """
     from detbake.deploy.engine_files import sidecar_of
     from detbake.images.sources import list_pictures
+    from detbake.labels.reading import read_dataset
     from detbake.validation import chain
 
-    inputs = [Path(checkpoint), *artifacts, *map(sidecar_of, artifacts), data, metadata, Path(cfg) if cfg else None]
-    require_distinct([report, json_file], [*inputs, *(list_pictures(images) if images else ())])
+    dataset = read_dataset(data, images) if data else None
+    photos = list_pictures(images) if images and not dataset else []
+    inputs = [Path(checkpoint), *artifacts, *map(sidecar_of, artifacts), metadata, Path(cfg) if cfg else None]
+    require_distinct([report, json_file], [*inputs, *(dataset.files if dataset else photos)])
     result = chain.validate(
         checkpoint,
         *artifacts,
-        images=images,
-        data=data,
+        images=photos,
+        data=dataset,
         layers=layers,
         min_agreement=min_agreement,
         family=family,

@@ -1,31 +1,56 @@
 """Finding the pictures that a path stands for."""
 
+import logging
 import os
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from typing import TypeVar
 
 from detbake.core.errors import InputError
 
+log = logging.getLogger(__name__)
+
 PICTURE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"})
+_OTHER_PICTURES = frozenset({".heic", ".heif", ".avif", ".gif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw"})
+
+File = TypeVar("File", bound=PurePath)
 
 
 def list_pictures(source: Path) -> list[Path]:
-    if not (pictures := list_files(source, PICTURE_SUFFIXES)):
-        raise InputError(f"{source} holds no pictures ({' '.join(sorted(PICTURE_SUFFIXES))})")
+    """The file itself, whatever its name, or a folder's pictures."""
+    files = list_files(source)
+    return only_pictures(files, source) if source.is_dir() else files
+
+
+def only_pictures(files: Iterable[File], folder: object) -> list[File]:
+    """Of the `files` in a `folder`. Labels and the like are passed over in silence, but a picture never is."""
+    files = list(files)
+    if others := [file for file in files if file.suffix.lower() in _OTHER_PICTURES]:
+        log.warning("leaving out pictures of a kind that is not read: %d, such as %s", len(others), others[0])
+    if not (pictures := [file for file in files if file.suffix.lower() in PICTURE_SUFFIXES]):
+        raise InputError(f"{folder} holds no pictures ({' '.join(sorted(PICTURE_SUFFIXES))})")
     return pictures
 
 
-def list_files(source: Path, suffixes: Collection[str]) -> list[Path]:
-    """The file itself, or a folder's files of these kinds at any depth, sorted. Hidden ones are passed over."""
+def list_files(source: Path) -> list[Path]:
+    """The file itself, or a folder's files at any depth, sorted. Hidden ones are passed over."""
     if not source.exists():
         raise InputError(f"{source} does not exist")
     if not source.is_dir():
         return [source]
-    found = []
-    for folder, subfolders, names in os.walk(source, onerror=_refuse):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        found += [Path(folder, name) for name in names if not name.startswith(".")]
-    return sorted(path for path in found if path.suffix.lower() in suffixes)
+    found: list[Path] = []
+    roots, seen = [source], set()
+    for root in roots:  # linked folders come after the real ones, and no folder comes twice
+        for folder, subfolders, names in os.walk(root, onerror=_refuse):
+            if (real := os.path.realpath(folder)) in seen:
+                subfolders.clear()
+                continue
+            seen.add(real)
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            links = (path for name in subfolders if (path := Path(folder, name)).is_symlink())
+            roots += [link for link in links if not Path(real).is_relative_to(link.resolve())]
+            found += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(found)
 
 
 def _refuse(error: OSError) -> None:

@@ -54,6 +54,12 @@ class Dataset:
     category_ids: Sequence[int | str]
     """The format's own, one for each name."""
     pictures: Sequence[LabelledPicture]
+    label_files: Sequence[Path] = ()
+    """Besides `source`."""
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.source, *self.label_files, *(picture.path for picture in self.pictures)]
 
     def categories_for(self, model_names: Sequence[str]) -> np.ndarray:
         """For each of a model's classes, the category of the same name, or -1. Every labelled one must have a class."""

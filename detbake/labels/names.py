@@ -20,11 +20,11 @@ def read_names(path: Path) -> tuple[str, ...]:
     return ordered_names(contents.get("names", contents) if isinstance(contents, dict) else contents, path)
 
 
-def read_yaml(path: Path) -> Any:
-    """Or JSON. YAML's values all stay text, so that a class named "no" or "010" stays that."""
+def read_yaml(path: Path, loader: Any = yaml.BaseLoader) -> Any:
+    """Or JSON. By default YAML's values all stay text, so that a class named "no" or "010" stays that."""
     text = read_text(path, MAX_CONFIG_BYTES)
     try:
-        return json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
+        return json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, loader)
     except (yaml.YAMLError, json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"cannot parse {path}: {' '.join(str(error).split())}") from error
 

@@ -16,13 +16,10 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 def read_voc(source: Path, images: Path | None) -> Dataset:
     """`source` is an XML file, a folder of them, VOC's own root, or one of its lists in `ImageSets/Main`."""
     files = _label_files(source)
-    folder = images or next(
-        place
-        for place in (files[0].parent / "../JPEGImages", files[0].parent / "../images", None)
-        if not place or place.is_dir()
-    )
+    usual = (files[0].parent / ".." / name for name in ("JPEGImages", "images"))
+    folder = images or next(filter(Path.is_dir, usual), source if source.is_dir() else source.parent)
     by_stem = defaultdict(list)
-    for picture in list_pictures(folder or (source if source.is_dir() else source.parent)):
+    for picture in list_pictures(folder):
         by_stem[picture.stem].append(picture)
     names: dict[str, int] = {}
     pictures, from_one = [], False
@@ -41,7 +38,7 @@ def read_voc(source: Path, images: Path | None) -> Dataset:
         )
         from_one |= bool(origin)
     description = f"Pascal VOC XML, with pixels counted from {int(from_one)}"
-    return Dataset(source, description, list(names), list(names), pictures)
+    return Dataset(source, description, list(names), list(names), pictures, files)
 
 
 def _label_files(source: Path) -> list[Path]:
@@ -49,7 +46,8 @@ def _label_files(source: Path) -> list[Path]:
         stems = [line.split()[0] for line in read_text(source).splitlines() if line.strip()]
         files = [source.parent / f"../../Annotations/{stem}.xml" for stem in stems]
     else:
-        files = list_files(source / "Annotations" if (source / "Annotations").is_dir() else source, {".xml"})
+        files = list_files(source / "Annotations" if (source / "Annotations").is_dir() else source)
+        files = [file for file in files if file.suffix.lower() == ".xml" or file == source]
     if not files:
         raise InputError(
             f"{source} holds no labels: give COCO's JSON, YOLO's data.yaml, or a folder of VOC's XML files"

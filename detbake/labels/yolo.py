@@ -36,7 +36,7 @@ def read_yolo(path: Path, images: Path | None) -> Dataset:
         LabelledPicture(file, picture_id(file), _read_labels(labels, len(names)), in_fractions=True)
         for file, labels in zip(files, label_files, strict=True)
     ]
-    return Dataset(path, "YOLO text", names, range(len(names)), pictures)
+    return Dataset(path, "YOLO text", names, range(len(names)), pictures, label_files)
 
 
 def picture_id(file: Path) -> int | str:

@@ -23,7 +23,7 @@ from detbake.core.resources import usable_cores
 from detbake.deploy.detector import Detector
 from detbake.deploy.engine_files import is_engine, read_engine, sidecar_of
 from detbake.images.reading import Encoded
-from detbake.images.sources import PICTURE_SUFFIXES, list_pictures
+from detbake.images.sources import list_pictures, only_pictures
 from detbake.serving.ledger import Ledger, locate
 
 log = logging.getLogger(__name__)
@@ -99,9 +99,7 @@ def _list(source: str) -> list[str]:
     except OSError as error:
         raise InputError(f"cannot list {source}: {error}") from error
     inner = sorted(PurePosixPath(entry.path).relative_to(path) for entry in entries if entry.is_file)
-    pictures = [p for p in inner if p.suffix.lower() in PICTURE_SUFFIXES and not any(n[0] == "." for n in p.parts)]
-    if not pictures:
-        raise InputError(f"{source} holds no pictures")
+    pictures = only_pictures((file for file in inner if not any(name.startswith(".") for name in file.parts)), source)
     base, mark, query = source.partition("?")
     return [f"{base.rstrip('/')}/{quote(str(picture))}{mark}{query}" for picture in pictures]
 

@@ -15,7 +15,7 @@ from detbake.core.metadata import Metadata
 from detbake.core.progress import track
 from detbake.core.spec import DEFAULT_MIN_AGREEMENT, Device, Int8Budget, Precision
 from detbake.deploy.detector import Detector
-from detbake.deploy.engine_files import is_engine, read_engine
+from detbake.deploy.engine_files import is_engine, read_metadata
 from detbake.deploy.runner import input_size
 from detbake.images.sources import list_pictures
 from detbake.labels.dataset import Dataset
@@ -37,8 +37,8 @@ _PHOTOS_FOR_STAGES = 4
 def validate(
     checkpoint: PathLike | CustomModel,
     *artifacts: PathLike,
-    images: PathLike | None = None,
-    data: PathLike | None = None,
+    images: PathLike | list[Path] | None = None,
+    data: PathLike | Dataset | None = None,
     layers: bool = False,
     min_agreement: float = DEFAULT_MIN_AGREEMENT,
     family: str | None = None,
@@ -51,10 +51,14 @@ def validate(
 
     The options are those of `detbake validate`.
     """
-    if not artifacts or (images is None and data is None):
+    if not artifacts or not (images or data):
         raise InputError("validate needs an artifact, and photos: a folder with --images, or labels with --data")
-    dataset = None if data is None else read_dataset(Path(data), None if images is None else Path(images))
-    photos = [picture.path for picture in dataset.pictures] if dataset else list_pictures(Path(images or ""))
+    folder = None if images is None or isinstance(images, list) else Path(images)
+    dataset = data if data is None or isinstance(data, Dataset) else read_dataset(Path(data), folder)
+    if dataset:
+        photos = [picture.path for picture in dataset.pictures]
+    else:
+        photos = list(map(Path, images)) if isinstance(images, list) else list_pictures(Path(images or ""))
     sidecar = None if metadata is None else Path(metadata)
     links = sorted((_link(Path(artifact), sidecar) for artifact in artifacts), key=_place_in_chain)
     loaded = _load(checkpoint, family, links[0].metadata, cfg=cfg, trust=trust_checkpoint)
@@ -65,7 +69,7 @@ def validate(
 
 
 def _link(path: Path, sidecar: Path | None) -> Link:
-    metadata = (read_engine(path, sidecar) if is_engine(path) else read_artifact(path))[1]
+    metadata = read_metadata(path, sidecar)
     return Link(path, replace(metadata, size=input_size(metadata, None)))
 
 

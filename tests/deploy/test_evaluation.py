@@ -42,8 +42,10 @@ def test_labels_for_a_picture_of_another_size(exported, labelled_shapes):
 
 
 def test_no_output_replaces_the_labels_or_another_output(exported, labelled_shapes, tmp_path):
-    labels = labelled_shapes()["coco"]
-    assert run("eval", exported(), "--data", labels, "--json", labels).exit_code == 2
+    labels, voc = map(labelled_shapes().get, ("coco", "voc"))
+    for command in (["eval"], ["validate", "a.pt"]):
+        for data, output in ((labels, labels), (voc, voc / "01.xml")):
+            assert "would overwrite an input" in run(*command, exported(), "--data", data, "--json", output).stderr
     assert (
         run("eval", exported(), "--data", labels, "--json", tmp_path / "a", "--results", tmp_path / "a").exit_code == 2
     )

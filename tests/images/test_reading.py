@@ -51,3 +51,13 @@ def test_listing_a_folder(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert list_pictures(tmp_path) == [tmp_path / "a/b.JPG", tmp_path / "b.JPG"]
+
+
+def test_linked_folders_are_followed_once_and_other_kinds_are_named(tmp_path, caplog):
+    for name in ("set/real/a.jpg", "set/b.HEIC", "elsewhere/c.jpg", "outside.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    for name, target in (("a twin", "set/real"), ("linked", "elsewhere"), ("real/loop", "set"), ("up", ".")):
+        (tmp_path / "set" / name).symlink_to(tmp_path / target)
+    assert list_pictures(tmp_path / "set") == [tmp_path / "set/linked/c.jpg", tmp_path / "set/real/a.jpg"]
+    assert "b.HEIC" in caplog.text
