@@ -14,7 +14,11 @@ log = logging.getLogger(__name__)
 def demo(
     output: Annotated[Path, Option("-o", "--output", help="A folder for all that it writes.")] = Path("demo-output"),
 ) -> None:
-    """Run the whole job, offline, on two tiny detectors that come with detbake."""
+    """Run the whole job, offline, on two tiny detectors that come with detbake.
+
+    \b
+    detbake demo -o demo-output/
+    """
     from detbake.demo import CHECKPOINTS, write_samples
     from detbake.deploy.build import build_engine
     from detbake.deploy.tensorrt_api import INSTALL_HINT, installed_module

@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 def doctor(
     onnx: Annotated[Path | None, Argument(help="An ONNX file to try on onnxruntime's CUDA provider.")] = None,
 ) -> None:
-    """Examine this machine, and prove as much of the path as it allows."""
+    """Examine this machine, and prove as much of the path as it allows.
+
+    \b
+    detbake doctor
+    detbake doctor best.onnx
+    """
     log = logging.getLogger("detbake")
     if log.level == logging.INFO:  # the findings say it all
         log.setLevel(logging.WARNING)

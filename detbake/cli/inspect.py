@@ -19,7 +19,12 @@ def inspect(
     cfg: CfgOption = None,
     trust_checkpoint: TrustOption = False,
 ) -> None:
-    """Summarise a checkpoint, an ONNX file or an engine."""
+    """Summarise a checkpoint, an ONNX file or an engine.
+
+    \b
+    detbake inspect best.pt
+    detbake inspect best.engine
+    """
     from detbake.deploy.engine_files import is_engine, read_engine
 
     if is_engine(file):

@@ -81,16 +81,16 @@ def predict_here(
         for found in results(detector):
             write(found)
     if unreadable:
-        raise _summary(unreadable, total, videos)
+        raise _summary(unreadable, total, bool(videos))
     if stop.is_set():
         raise Exit(_INTERRUPTED)
 
 
-def _summary(unreadable: Sequence[InputError], total: int, videos: object) -> InputError:
-    kind = "sources" if videos else "pictures"
+def _summary(unreadable: Sequence[InputError], total: int, has_videos: bool) -> InputError:
+    kind = "sources" if has_videos else "pictures"
     if total == 1:
         return unreadable[0]
-    if len(unreadable) == total and not videos:
+    if len(unreadable) == total and not has_videos:
         return InputError("none of the pictures could be read")
     return InputError(f"{len(unreadable)} of {total} {kind} could not be read; the rest are done")
 

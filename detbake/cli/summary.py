@@ -29,9 +29,8 @@ def describe_artifact(metadata: Metadata) -> dict[str, str]:
     size = ("height", "width") if metadata.dynamic_size else metadata.size
     shape = ", ".join(map(str, metadata.input_shape(metadata.batch or "batch", *size)))
     usual = f", {format_size(metadata.size)} unless told" if metadata.dynamic_size else ""
-    usual = (
-        f", within {format_size(metadata.size)} and padded no more than needed" if metadata.minimal_padding else usual
-    )
+    if metadata.minimal_padding:
+        usual = f", within {format_size(metadata.size)} and padded no more than needed"
     origin = metadata.origin
     fields = {
         "family": metadata.family,

@@ -6,6 +6,8 @@ from typing import Any
 
 from detbake.core.errors import InputError
 from detbake.core.spec import (
+    CANDIDATE_NAMES,
+    INPUT_NAME,
     ExportTarget,
     InputType,
     NmsForm,
@@ -13,6 +15,7 @@ from detbake.core.spec import (
     Precision,
     Preprocess,
     Size,
+    output_layouts,
     parse_size,
     require_choice,
 )
@@ -128,9 +131,22 @@ class Metadata:
         require_choice("nms", self.nms_form, NmsForm)
         parse_size(self.size, self.stride)
 
+    @property
+    def input_dtype(self) -> str:
+        return "uint8" if self.input == "uint8" else "float32"
+
     def input_shape(self, batch: Any, height: Any, width: Any) -> tuple[Any, ...]:
         """The shape of `images`; the extents may be numbers or names."""
         return (batch, height, width, 3) if self.input == "uint8" else (batch, 3, height, width)
+
+    def layouts(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and NumPy type of the input, and then of each output. A free axis is -1."""
+        batch, size = self.batch or -1, (-1, -1) if self.dynamic_size else self.size
+        outputs = output_layouts(batch, self.nms.max_det)
+        if self.nms_form == "none":
+            widths = zip(CANDIDATE_NAMES, (4, len(self.class_names)), strict=True)
+            outputs = {name: ((batch, -1, width), "float32") for name, width in widths}
+        return {INPUT_NAME: (self.input_shape(batch, *size), self.input_dtype), **outputs}
 
     def to_json(self, indent: int | None = None) -> str:
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, ensure_ascii=False, indent=indent)

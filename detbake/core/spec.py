@@ -42,6 +42,17 @@ MAX_CONFIG_BYTES = 4 << 20
 """Of a cfg, a YAML config or a file of names."""
 
 
+def output_layouts(batch: Any, rows: int) -> dict[str, tuple[tuple[Any, ...], str]]:
+    """The shape and NumPy type of each of OUTPUT_NAMES."""
+    layouts = (
+        ((batch, 1), "int32"),
+        ((batch, rows, 4), "float32"),
+        ((batch, rows), "float32"),
+        ((batch, rows), "int32"),
+    )
+    return dict(zip(OUTPUT_NAMES, layouts, strict=True))
+
+
 def require_choice(option: str, value: Any, choices: Any) -> None:
     """Refuse a value that is not a member of the Literal type `choices`."""
     if value not in get_args(choices):

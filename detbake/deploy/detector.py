@@ -51,11 +51,8 @@ class Detector:
             require_score("conf", conf)
         if threads is not None:
             require_count("threads", threads, 1024)
-        metadata_file = None if metadata is None else Path(metadata)
-        self._use(
-            _open_runner(os.fspath(artifact), metadata_file, device, Request(conf, multi_label, size, batch, threads)),
-            conf,
-        )
+        request = Request(conf, multi_label, size, batch, threads)
+        self._use(_open_runner(os.fspath(artifact), Path(metadata) if metadata else None, device, request), conf)
 
     @classmethod
     def from_runner(cls, runner: Runner) -> "Detector":

@@ -1,6 +1,5 @@
 """Opening an engine for `Detector`, and saying exactly why one cannot be used."""
 
-import shlex
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,8 +9,8 @@ import numpy as np
 
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.metadata import EngineInfo, Metadata, ShapeProfile
-from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES, NmsSettings
-from detbake.deploy.engine_files import read_engine, rebuild_advice
+from detbake.core.spec import NmsSettings
+from detbake.deploy.engine_files import build_command, read_engine, rebuild_advice, tensorrt_name
 from detbake.deploy.gpu.driver import Gpu
 from detbake.deploy.gpu.network import Layout
 from detbake.deploy.gpu.pipeline import GpuRunner
@@ -28,7 +27,9 @@ def open_engine(path: Path, metadata_file: Path | None, request: Request) -> Gpu
     maker = _maker_of(plan, metadata, path, advice)
     tensorrt = load_tensorrt(rtx=maker.is_rtx if maker else None)
     if maker and (maker.is_rtx, maker.version[:2]) != (tensorrt.is_rtx, tensorrt.version[:2]):
-        raise InputError(f"{path} was built by {maker.name}, and this is {tensorrt}. {advice}")
+        raise InputError(
+            f"{path} was built by {tensorrt_name(maker.is_rtx, maker.version)}, and this is {tensorrt}. {advice}"
+        )
     try:
         gpu = Gpu()
     except DetbakeError as error:
@@ -46,31 +47,18 @@ def open_engine(path: Path, metadata_file: Path | None, request: Request) -> Gpu
 
 
 def _other_nms_needed(path: Path, metadata: Metadata, settings: NmsSettings) -> InputError:
-    built, onnx = metadata.nms, metadata.engine.onnx if metadata.engine else "MODEL.onnx"
-    labels = "--multi-label" if settings.multi_label else "--best-class"
-    command = [
-        "detbake",
-        "build",
-        onnx,
-        "-o",
-        f"{path.stem}-{settings.conf:g}{path.suffix}",
-        "--conf",
-        f"{settings.conf:g}",
-    ]
+    built, labels = metadata.nms, "--multi-label" if settings.multi_label else "--best-class"
+    options = ["--conf", f"{settings.conf:g}", *[labels] * (settings.multi_label != built.multi_label)]
+    command = build_command(metadata, f"{path.stem}-{settings.conf:g}{path.suffix}", *options)
     too_high = f"has the threshold {built.conf:g} built in, and cannot go down to {settings.conf:g}"
     problem = too_high if settings.conf < built.conf else f"was not built with {labels}"
-    command += [labels] * (settings.multi_label != built.multi_label)
-    return InputError(f"{path} {problem}. Build one that is fit with: {shlex.join(command)}")
+    return InputError(f"{path} {problem}. Build one that is fit with: {command}")
 
 
 @dataclass(frozen=True)
 class _Maker:
     is_rtx: bool
     version: tuple[int, ...]
-
-    @property
-    def name(self) -> str:
-        return f"TensorRT{'-RTX' if self.is_rtx else ''} {'.'.join(map(str, self.version))}"
 
 
 def _maker_of(plan: bytes, metadata: Metadata, path: Path, advice: str) -> _Maker | None:
@@ -121,20 +109,7 @@ def with_engine_shapes(
 
 def _expected_tensors(metadata: Metadata, found: Mapping[str, Layout]) -> dict[str, Layout]:
     """A free axis is -1, or whatever the engine fixed it at."""
-    whole, real = np.dtype(np.int32), np.dtype(np.float32)
-    batch, rows = metadata.batch or -1, metadata.nms.max_det
-    size = (-1, -1) if metadata.dynamic_size else metadata.size
-    layouts: list[Layout] = [
-        ((batch, 1), whole),
-        ((batch, rows, 4), real),
-        ((batch, rows), real),
-        ((batch, rows), whole),
-    ]
-    names: tuple[str, ...] = OUTPUT_NAMES
-    if metadata.nms_form == "none":
-        names, layouts = CANDIDATE_NAMES, [((batch, -1, 4), real), ((batch, -1, len(metadata.class_names)), real)]
-    images = metadata.input_shape(batch, *size), np.dtype(np.uint8) if metadata.input == "uint8" else real
-    expected = {INPUT_NAME: images, **dict(zip(names, layouts, strict=True))}
+    expected = {name: (shape, np.dtype(dtype)) for name, (shape, dtype) in metadata.layouts().items()}
     for name, (shape, dtype) in expected.items():
         if name in found and len(found[name][0]) == len(shape):
             expected[name] = tuple(got if n == -1 else n for n, got in zip(shape, found[name][0], strict=True)), dtype

@@ -69,7 +69,7 @@ def evaluate(
     dataset = data if isinstance(data, Dataset) else read_dataset(Path(data), None if images is None else Path(images))
     conf = FLOOR
     if is_engine(Path(artifact)):
-        built = read_engine(Path(artifact), None if metadata is None else Path(metadata))[1]
+        built = read_engine(Path(artifact), metadata)[1]
         conf = max(FLOOR, built.nms.conf) if built.nms.conf <= FAIR_THRESHOLD else FLOOR
     options: dict[str, Any] = {"size": size, "batch": batch, "device": device, "metadata": metadata}
     with Detector(artifact, conf=conf, multi_label=multi_label, **options) as detector:

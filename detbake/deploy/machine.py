@@ -107,12 +107,9 @@ def _onnxruntime() -> Iterator[Finding]:
 
 def examine_cuda_provider(onnx: Path) -> Finding:
     model, metadata = read_artifact(onnx)
-    shape, dtype = (
-        metadata.input_shape(metadata.batch or 1, *metadata.size),
-        np.uint8 if metadata.input == "uint8" else np.float32,
-    )
+    images = np.zeros(metadata.input_shape(metadata.batch or 1, *metadata.size), metadata.input_dtype)
     try:
-        on_cpu = cpu_fallbacks(model.SerializeToString(), {INPUT_NAME: np.zeros(shape, dtype)})
+        on_cpu = cpu_fallbacks(model.SerializeToString(), {INPUT_NAME: images})
     except RuntimeError as error:
         remedy = 'ONNX files run on the CPU; CUDA needs a driver and `pip install "onnxruntime-gpu[cuda,cudnn]"`'
         return Finding("CUDA provider", "missing", f"{error}. {remedy}")

@@ -16,6 +16,7 @@ from detbake.core.files import read_input
 from detbake.core.metadata import METADATA_KEY, Metadata
 from detbake.core.resources import usable_cores
 from detbake.core.spec import INPUT_NAME, Color, Device
+from detbake.deploy.engine_files import read_metadata
 from detbake.deploy.runner import Prepared, Request, batch_size, finish_outputs, input_size
 from detbake.images.prepare import as_batch, fit
 from detbake.images.reading import Picture, read_picture
@@ -33,7 +34,7 @@ class OnnxRunner:
         self._model = read_input(path)
         self._session, self.description = _open(self._model, path, device, request.threads)
         text = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
-        self.metadata, settings = request.settle(Metadata.from_json(text, path) if text else _explain(path))
+        self.metadata, settings = request.settle(Metadata.from_json(text, path) if text else read_metadata(path))
         if settings is not None:
             from detbake.plugins.artifact import read_artifact, with_nms  # onnx is slow to import and rarely needed
 
@@ -60,12 +61,9 @@ class OnnxRunner:
         workers = min(cores, _MOST_WORKERS) if self.batch_size == 1 else 1  # a batch keeps all cores busy by itself
         with self._lock:
             if not self._twin and workers > 1 and self._session and runs_on_cpu(self._session):
-                twin = copy.copy(self)
-                self._twin = twin
-                twin._session, twin._pool = (
-                    cpu_session(self._model, cores - workers + 1),
-                    ThreadPoolExecutor(workers, "detbake-run"),
-                )
+                self._twin = twin = copy.copy(self)
+                twin._session = cpu_session(self._model, cores - workers + 1)
+                twin._pool = ThreadPoolExecutor(workers, "detbake-run")
                 twin.depth = 2 * workers  # results leave in order, so a slow picture must not leave a worker idle
         return self._twin or self
 
@@ -93,12 +91,5 @@ def _open(model: bytes, path: Path, device: Device, threads: int | None) -> tupl
     except DetbakeError:
         raise
     except Exception as error:
-        _explain(path)
+        read_metadata(path)  # our own reader has the clear messages for files that are damaged or foreign
         raise InputError(f"onnxruntime {ort.__version__} cannot load {path}: {error}") from error
-
-
-def _explain(path: Path) -> Metadata:
-    """Our own reader has the clear messages for files that are damaged or foreign."""
-    from detbake.plugins.artifact import read_artifact
-
-    return read_artifact(path)[1]

@@ -9,6 +9,7 @@ import onnx
 from detbake.core.errors import InputError
 from detbake.core.metadata import Metadata
 from detbake.core.spec import NmsChoice, NmsForm, NmsSettings
+from detbake.deploy.engine_files import tensorrt_name
 from detbake.plugins.artifact import with_nms
 from detbake.plugins.static_form import DEPTH
 
@@ -29,7 +30,7 @@ class Target:
             raise InputError(f"detbake needs TensorRT 10.3 or later, for strongly typed engines; got {self}")
 
     def __str__(self) -> str:
-        return f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {'.'.join(map(str, self.version))}".strip()
+        return tensorrt_name(self.is_rtx, self.version)
 
     @classmethod
     def parse(cls, text: str) -> "Target":

@@ -21,6 +21,7 @@ from detbake.core.errors import DetbakeError, InputError
 from detbake.core.metadata import Metadata, ShapeProfile
 from detbake.core.resources import has_nvidia_driver
 from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES
+from detbake.deploy.engine_files import tensorrt_name
 from detbake.deploy.gpu.driver import OUT_OF_MEMORY, find_gpu
 from detbake.deploy.gpu.network import Layout
 
@@ -67,7 +68,7 @@ class TensorRT:
         trt.init_libnvinfer_plugins(self._logger, "")  # needed before parsing, and before loading an engine
 
     def __str__(self) -> str:
-        return f"TensorRT{'-RTX' if self.is_rtx else ''} {self.trt.__version__}"
+        return tensorrt_name(self.is_rtx, self.version)
 
     def has_plugin(self, name: str) -> bool:
         registry = self.trt.get_plugin_registry()

@@ -42,10 +42,8 @@ def time_detectors(detectors: Sequence[Detector], pictures: Sequence[Path], runs
             stages[index] += [_time_stages(detector, picture) for picture in share]
             # Whole batches, and enough of them that filling the pipeline is a small part.
             batch = detector.runner.batch_size
-            count, start = (
-                max(-(-len(share) // batch), 4 * detector.runner.streaming().depth) * batch,
-                time.perf_counter(),
-            )
+            count = max(-(-len(share) // batch), 4 * detector.runner.streaming().depth) * batch
+            start = time.perf_counter()
             for _ in detector.stream(itertools.islice(itertools.cycle(share), count)):
                 pass
             streamed[index] += count, time.perf_counter() - start

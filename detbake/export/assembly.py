@@ -20,7 +20,7 @@ def assemble(network: gs.Graph, model: Model, metadata: Metadata) -> onnx.ModelP
     """`network` is not changed."""
     graph = gs.Graph(name=metadata.family, opset=network.opset)
     size = (HEIGHT, WIDTH) if metadata.dynamic_size else metadata.size
-    dtype = np.dtype(np.uint8 if metadata.input == "uint8" else np.float32)
+    dtype = np.dtype(metadata.input_dtype)
     graph.inputs = [images] = [gs.Variable(INPUT_NAME, dtype, metadata.input_shape(metadata.batch or BATCH, *size))]
     pixels = _normalise(Builder(graph, "input"), images, metadata) if metadata.input == "uint8" else images
     heads = _append(graph, network, "network", {PIXELS: pixels})

@@ -69,9 +69,8 @@ def encode(picture: Picture, color: Color | None) -> Encoded:
         return Encoded(read_input(Path(picture)), os.fspath(picture))
     if isinstance(picture, Encoded):
         return picture
-    return Encoded(
-        cv2.imencode(".bmp", cv2.cvtColor(read_picture(picture, color), cv2.COLOR_RGB2BGR))[1].tobytes(), "a frame"
-    )
+    pixels = cv2.cvtColor(read_picture(picture, color), cv2.COLOR_RGB2BGR)
+    return Encoded(cv2.imencode(".bmp", pixels)[1].tobytes(), "a frame")
 
 
 def _from_pillow(picture: Image.Image) -> np.ndarray:

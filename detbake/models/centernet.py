@@ -25,6 +25,7 @@ _PREPROCESS = Preprocess(
     std=(0.289, 0.274, 0.278),
     interpolation="warp",
 )
+_ASSUMPTION = "COCO's mean and std; weights trained as Pascal need --family centernet-pascal"
 
 
 def is_centernet(checkpoint: Checkpoint) -> bool:
@@ -54,9 +55,7 @@ def load(checkpoint: Checkpoint, pascal: bool) -> Model:
         nms=NMS_FREE,
         size=(512, 512),
         stride=32,
-        assumptions=()
-        if pascal
-        else ("COCO's mean and std; weights trained as Pascal need --family centernet-pascal",),
+        assumptions=() if pascal else (_ASSUMPTION,),
     )
 
 

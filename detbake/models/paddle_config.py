@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from detbake.core.errors import InputError
-from detbake.core.files import read_text
-from detbake.core.spec import MAX_CONFIG_BYTES, Preprocess, Size
+from detbake.core.spec import Preprocess, Size
+from detbake.labels.names import read_yaml
 from detbake.models.model import IMAGENET_MEAN, IMAGENET_STD
 
 PLAIN = Preprocess(placement="stretch", interpolation="cubic")
@@ -65,10 +65,7 @@ class PaddleConfig:
         self._files += 1
         if self._files > _MOST_FILES:
             raise InputError(f"{self.path} has over {_MOST_FILES} files in its _BASE_; do they include each other?")
-        try:
-            own = yaml.load(read_text(path, MAX_CONFIG_BYTES), _Loader)
-        except yaml.YAMLError as error:
-            raise InputError(f"cannot parse {path}: {' '.join(str(error).split())}") from error
+        own = read_yaml(path, _Loader)
         if not isinstance(own, dict):
             raise InputError(f"{path} is not a PaddleDetection config")
         merged: dict[str, Any] = {}

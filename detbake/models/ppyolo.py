@@ -18,7 +18,7 @@ from detbake.models.path_aggregation import both_ways, top_down
 from detbake.models.resnet import residual, staged
 from detbake.models.scores import ScoreRule
 from detbake.models.state import State
-from detbake.models.weights import select_channels
+from detbake.models.weights import YOLO_PARTS, select_channels
 
 _ANCHORS = {
     3: [[10, 13], [16, 30], [33, 23], [30, 61], [62, 45], [59, 119], [116, 90], [156, 198], [373, 326]],
@@ -90,7 +90,7 @@ def _head(state: State, anchors: int, classes: int, is_iou_aware: bool) -> nn.Mo
     """The first channels are the IoU logits, one for each anchor."""
     skipped, channels = anchors * is_iou_aware, anchors * (5 + classes)
     conv = state.conv(bias=True, outputs=skipped + channels)
-    boxes, scores, objectness = (skipped + by_value(channels, anchors, *part) for part in ((0, 4), (5, None), (4, 5)))
+    boxes, scores, objectness = (skipped + by_value(channels, anchors, *part) for part in YOLO_PARTS)
     orders = (boxes, scores, torch.cat([objectness, torch.arange(skipped)]))
     return nn.ModuleList(select_channels(conv, order) for order in orders)
 

@@ -7,7 +7,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from detbake.core.errors import InputError
-from detbake.core.spec import CANDIDATE_NAMES, OUTPUT_NAMES, THRESHOLD_NAME, NmsForm, NmsSettings
+from detbake.core.spec import CANDIDATE_NAMES, THRESHOLD_NAME, NmsForm, NmsSettings, output_layouts
 from detbake.plugins.builder import Builder
 from detbake.plugins.onnx_form import onnx_nms
 from detbake.plugins.pairs import (
@@ -74,9 +74,8 @@ def attach_nms(graph: gs.Graph, form: NmsForm, settings: NmsSettings) -> None:
     if settings.inclusive:
         is_counted = b.op("Unsqueeze", counted_rows(b, outputs[0], rows), [2])
         outputs[1] = b.op("Where", is_counted, b.op("Sub", outputs[1], LAST_PIXEL[None, None]), 0.0)
-    layouts = ((np.int32, [1]), (np.float32, [rows, 4]), (np.float32, [rows]), (np.int32, [rows]))
-    for output, name, (dtype, shape) in zip(outputs, OUTPUT_NAMES, layouts, strict=True):
-        output.name, output.dtype, output.shape = name, np.dtype(dtype), [batch, *shape]
+    for output, (name, (shape, dtype)) in zip(outputs, output_layouts(batch, rows).items(), strict=True):
+        output.name, output.dtype, output.shape = name, np.dtype(dtype), list(shape)
     graph.outputs = outputs
 
 

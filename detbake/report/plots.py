@@ -69,7 +69,7 @@ def box_error(axes: Axes, pairs: np.ndarray, tolerance: float) -> None:
 @_plot
 def sensitivity(axes: Axes, quantization: Quantization) -> None:
     names = list(quantization.sensitivity)[:_MOST_BARS][::-1]
-    for label, color, is_float in (("INT8", BLUE, False), ("kept in FP16", ORANGE, True)):
+    for label, color, is_float in (("INT8", BLUE, False), ("kept in float", ORANGE, True)):
         rows = [row for row, name in enumerate(names) if (name in quantization.float_layers) == is_float]
         axes.barh(rows, [100 * quantization.sensitivity[names[row]] for row in rows], color=color, label=label)
     axes.set_yticks(range(len(names)), [name.removesuffix("/Conv")[-36:] for name in names], fontsize=7)
@@ -80,9 +80,8 @@ def sensitivity(axes: Axes, quantization: Quantization) -> None:
 @_plot
 def precision_recall(axes: Axes, title: str, curves: Mapping[str, Sequence[float]]) -> None:
     lines = [axes.plot(np.linspace(0, 1, len(curve)), curve, linewidth=1.4)[0] for curve in curves.values()]
-    axes.legend(
-        lines, [f" {name}" for name in curves], loc="lower left", fontsize=8
-    )  # it hides names that start with _
+    labels = [f" {name}" for name in curves]  # matplotlib hides those that start with an underscore
+    axes.legend(lines, labels, loc="lower left", fontsize=8)
     axes.set(title=title, xlabel="recall", ylabel="precision at IoU 0.5", xlim=(0, 1), ylim=(0, 1.02))
 
 

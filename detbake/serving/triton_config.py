@@ -4,12 +4,12 @@ import json
 from typing import Any, Literal
 
 from detbake.core.metadata import METADATA_KEY, Metadata
-from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES, SERVED_INPUT, SERVED_OUTPUTS
+from detbake.core.spec import SERVED_INPUT, SERVED_OUTPUTS
 
 Backend = Literal["tensorrt", "onnxruntime", "python"]
 LABELS = "labels.txt"
 _USUAL_BATCH = 8
-_QUEUE_MICROSECONDS = 1000
+_BATCHING = {"dynamic_batching": {"max_queue_delay_microseconds": 1000}}
 _ENUM_FIELDS = ("data_type", "kind")
 
 
@@ -20,23 +20,21 @@ def most_pictures(metadata: Metadata) -> int:
 
 def network_config(name: str, metadata: Metadata, backend: Backend) -> str:
     """Triton batches only a model whose batch is dynamic, and then leaves that axis out of every shape."""
-    batch, rows = [metadata.batch] if metadata.batch else [], metadata.nms.max_det
-    size = (-1, -1) if metadata.dynamic_size else metadata.size
-    layouts: Any = zip(OUTPUT_NAMES, ("INT32", "FP32", "FP32", "INT32"), ([1], [rows, 4], [rows], [rows]), strict=True)
-    if metadata.nms_form == "none":
-        layouts = zip(CANDIDATE_NAMES, ("FP32", "FP32"), ([-1, 4], [-1, len(metadata.class_names)]), strict=True)
-    outputs = [_tensor(output, kind, [*batch, *dims]) for output, kind, dims in layouts]
+    is_batched = metadata.batch is None
+    images, *outputs = (
+        _tensor(tensor, dtype.replace("float", "FP").upper(), list(shape[is_batched:]))
+        for tensor, (shape, dtype) in metadata.layouts().items()
+    )
     outputs[-1]["label_filename"] = LABELS
     is_on_cpu = backend == "python" or metadata.target == "cpu"
-    images = [*batch, *metadata.input_shape(0, *size)[1:]]
     return _text(
         {
             "name": name,
             "backend": backend,
-            "max_batch_size": 0 if batch else most_pictures(metadata),
-            "input": [_tensor(INPUT_NAME, "UINT8" if metadata.input == "uint8" else "FP32", images)],
+            "max_batch_size": most_pictures(metadata) if is_batched else 0,
+            "input": [images],
             "output": outputs,
-            **({} if batch else {"dynamic_batching": {"max_queue_delay_microseconds": _QUEUE_MICROSECONDS}}),
+            **(_BATCHING if is_batched else {}),
             "instance_group": {
                 "count": 1,
                 "kind": "KIND_CPU" if is_on_cpu else "KIND_GPU" if metadata.engine else "KIND_AUTO",
@@ -57,7 +55,7 @@ def pipeline_config(name: str, network: str, metadata: Metadata, instances: int)
             "max_batch_size": max(_USUAL_BATCH, most_pictures(metadata)),
             "input": [_tensor(SERVED_INPUT, "STRING", [1])],
             "output": [_tensor(*layout) for layout in zip(SERVED_OUTPUTS, kinds, shapes, strict=True)],
-            "dynamic_batching": {"max_queue_delay_microseconds": _QUEUE_MICROSECONDS},
+            **_BATCHING,
             "instance_group": {"count": instances, "kind": "KIND_CPU"},
             "parameters": [{"key": key, "value": {"string_value": value}} for key, value in parameters.items()],
         }

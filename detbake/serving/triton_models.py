@@ -11,7 +11,7 @@ import triton_python_backend_utils as triton
 from detbake.core.detections import Detections
 from detbake.core.errors import DetbakeError
 from detbake.core.metadata import METADATA_KEY, Metadata
-from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES, SERVED_INPUT, SERVED_OUTPUTS
+from detbake.core.spec import INPUT_NAME, SERVED_INPUT, SERVED_OUTPUTS
 from detbake.deploy.detector import Detector
 from detbake.deploy.runner import Prepared, finish_outputs
 from detbake.images.prepare import as_batch, fit
@@ -80,7 +80,7 @@ class _NetworkRunner:
         return Prepared(*fit(read_picture(picture, color), self.metadata))
 
     def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
-        names = list(CANDIDATE_NAMES if self.metadata.nms_form == "none" else OUTPUT_NAMES)
+        _, *names = self.metadata.layouts()
         response = triton.InferenceRequest(
             model_name=self.description,
             requested_output_names=names,

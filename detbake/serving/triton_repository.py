@@ -10,9 +10,8 @@ from typing import Literal
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import PathLike, read_input, require_writable
 from detbake.core.spec import require_choice, require_count
-from detbake.deploy.engine_files import is_engine, read_engine
+from detbake.deploy.engine_files import is_engine, read_metadata
 from detbake.deploy.runner import input_size
-from detbake.plugins.artifact import read_artifact
 from detbake.serving.triton_config import LABELS, Backend, network_config, pipeline_config
 
 BackendChoice = Literal["auto", "python"]
@@ -49,8 +48,7 @@ def package_triton(
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise InputError(f"a model's name may hold only ASCII letters, digits, '_', '.' and '-'; got {name!r}")
     runtime: Backend = "tensorrt" if is_engine(artifact) else "python" if backend == "python" else "onnxruntime"
-    sidecar = None if metadata is None else Path(metadata)
-    described = (read_engine(artifact, sidecar) if is_engine(artifact) else read_artifact(artifact))[1]
+    described = read_metadata(artifact, metadata)
     if is_engine(artifact) and backend == "python":
         raise InputError("--backend python runs an ONNX file; leave it out for an engine")
     if described.engine and "RTX" in described.engine.tensorrt:

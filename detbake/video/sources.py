@@ -33,9 +33,8 @@ def as_video(source: str) -> VideoSource | None:
     if match := re.fullmatch(r"(\w+://)(.*)", source, re.DOTALL):
         return VideoSource(source, match[1] + _host(match[2]), is_live=True)
     if Path(source).suffix.lower() in VIDEO_SUFFIXES and not Path(source).is_dir():
-        return VideoSource(
-            f"file:{source}", source, is_live=False
-        )  # FFmpeg would take a name with a colon for an address
+        # FFmpeg would take a name with a colon for an address.
+        return VideoSource(f"file:{source}", source, is_live=False)
     return None
 
 

@@ -98,7 +98,7 @@ class GpuRunner:
         batch = next(size for size in self._batch_sizes if size >= pictures)
         if batch not in self._lanes:
             shape = self.metadata.input_shape(batch, *self._size)
-            input_bytes = math.prod(shape) * (1 if self.metadata.input == "uint8" else 4)
+            input_bytes = math.prod(shape) * np.dtype(self.metadata.input_dtype).itemsize
             images, binding = self._gpu.allocate(input_bytes), self._network[0](shape)
             self._lanes[batch] = _Lane(self._gpu, self._streams[0], self._kernel, binding, images, batch, self._size)
         return self._lanes[batch]

@@ -88,10 +88,8 @@ class CpuScheme:
                     node.inputs[index] = readable[tensor.name]
         for layer in calibration.layers:
             if layer.name in integer:
-                conv, weights = (
-                    next(node for node in graph.nodes if node.name == layer.name),
-                    calibration.weights[layer.name],
-                )
+                conv = next(node for node in graph.nodes if node.name == layer.name)
+                weights = calibration.weights[layer.name]
                 steps = weights.steps.numpy()
                 bias_steps = steps * np.float32(scalings[layer.conv.inputs[0].name].step)
                 bias = (weights_of(layer.conv)[1] - calibration.mean_errors[layer.name].numpy()) / bias_steps
