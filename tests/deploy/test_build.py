@@ -16,6 +16,7 @@ from detbake import DetbakeError, InputError, build_engine
 from detbake.core import progress
 from detbake.demo import CHECKPOINTS
 from detbake.deploy.engine_files import read_engine
+from detbake.deploy.tensorrt_api import load_tensorrt
 from detbake.plugins.artifact import read_artifact, to_onnx
 from detbake.plugins.builder import Builder
 from tests.support import recorded, seeded
@@ -81,6 +82,19 @@ def test_other_forms_build_and_report_progress(options, rtx, exported, tmp_path)
     assert build_engine(file, tmp_path / "a.plan").nms_form == "static"
     progress.listener.reset(token)
     assert events
+
+
+@pytest.mark.parametrize(("precision", "kind"), [("fp32", "FLOAT"), ("fp16", "HALF")])
+def test_tensorrt_sees_the_precision_that_was_asked_for(precision, kind, rtx, exported):
+    _, network, _parser = load_tensorrt().parse(exported(precision=precision, nms="static").read_bytes())
+    convolutions = [layer for layer in network if layer.type.name == "CONVOLUTION"]
+    assert {layer.get_output(0).dtype.name for layer in convolutions} == {kind}
+    assert network.get_output(1).dtype.name == "FLOAT"
+
+
+def test_names_reach_the_engine(rtx, exported, tmp_path):
+    build_engine(exported(names=("épi", "猫", "c")), tmp_path / "a.engine")
+    assert "épi, 猫, c" in run("inspect", tmp_path / "a.engine").stdout
 
 
 def test_a_graph_that_fails_on_part_of_the_profile_is_refused(rtx, exported, tmp_path):

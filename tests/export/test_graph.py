@@ -6,9 +6,12 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from PIL import Image
 
 from detbake import Detector, InputError, export_onnx
 from detbake.demo import CHECKPOINTS
+from detbake.export.probe import with_outputs
+from detbake.images.reading import read_picture
 from detbake.images.scenes import make_scene
 from tests.support import seeded
 from tests.support.compare import assert_same, columns
@@ -53,11 +56,10 @@ def test_the_contract(form, precision, exported):
     assert not any(output[0, count[0, 0] :].any() for output in outputs)
 
 
-def test_no_nms_gives_every_cell(exported, seeded_model):
-    boxes, scores = run(
-        exported(seeded_model("v8-p2").path, nms="none", size=640), np.zeros((1, 640, 640, 3), np.uint8)
-    )
-    assert (boxes.shape, scores.shape) == ((1, 34000, 4), (1, 34000, 3))
+@pytest.mark.parametrize(("name", "cells"), [("v8-p2", 34000), ("v8-p6", 8500)])
+def test_no_nms_gives_every_cell(name, cells, exported, seeded_model):
+    boxes, scores = run(exported(seeded_model(name).path, nms="none", size=640), np.zeros((1, 640, 640, 3), np.uint8))
+    assert (boxes.shape, scores.shape) == ((1, cells, 4), (1, cells, 3))
 
 
 @pytest.mark.parametrize("options", [{"nms": "none"}, {"nms": "onnx"}, {"nms": "static"}, {"input": "float"}])
@@ -89,6 +91,20 @@ def test_a_dynamic_size_equals_each_fixed_one(name, form, exported, seeded_model
         pixels = make_scene(size, 3).pixels
         expected = Detector(exported(checkpoint, size=size, conf=0.1))(pixels, "rgb")
         assert_same(columns(expected), columns(Detector(dynamic, size=size)(pixels, "rgb")), least=size[0] > 64)
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "first"),
+    [("v5", None, [1, 0, 0]), ("x", None, [0, 0, 255]), ("x", "yolox-legacy", [2.249, -2.036, -1.804])],
+)
+def test_what_red_becomes(name, family, first, exported, seeded_model, tmp_path):
+    path = exported(seeded_model(name).path, size=seeded.SIZE, family=family)
+    model, (height, width) = onnx.load(path), seeded.SIZE
+    pixels = next(node for node in model.graph.node if node.op_type == "Conv").input[0]
+    onnx.save(onnx.load_from_string(with_outputs(model, [pixels])), tmp_path / "a.onnx")
+    Image.new("RGB", (width, height), "red").save(tmp_path / "red.png")
+    given = run(tmp_path / "a.onnx", read_picture(tmp_path / "red.png")[None])[-1]
+    assert given[0, :, 0, 0] == pytest.approx(first, abs=1e-3)
 
 
 def test_only_the_selected_cells_are_decoded(exported, seeded_model):

@@ -130,3 +130,10 @@ def test_other_rules(form, options, seed):
     plain = NmsSettings(conf=[0, 0.25][seed % 2], multi_label=seed > 1, agnostic=seed == 3)
     result = agreed(form, replace(plain, **options), boxes, scores)
     assert not np.array_equal(result[2], efficient_nms(boxes, scores, plain, 3840)[2])
+
+
+@each_form
+def test_boxes_whose_area_is_past_fp16(form):
+    scores = np.zeros((1, 2, 80))
+    scores[0, :, 79] = 0.9, 0.8
+    assert agreed(form, NmsSettings(), [[[800, 800, 1200, 1200], [802, 800, 1202, 1200]]], scores)[0] == 1

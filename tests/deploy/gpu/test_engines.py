@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +14,9 @@ from detbake.demo.proof import compare
 from detbake.deploy.engine_runner import with_engine_shapes
 from detbake.deploy.runner import batch_size, input_size
 from detbake.deploy.tensorrt_api import installed_module
+from detbake.images.scenes import make_scene
 from detbake.plugins.artifact import read_artifact
-from tests.support.commands import run
+from tests.support.commands import run, run_fresh
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +124,35 @@ def test_an_engine_finds_what_onnxruntime_finds(options, tensorrt, exported, sha
         with Detector(tmp_path / "a.engine", metadata=source) as detector:
             for found in (list(detector.stream(pictures)), list(map(detector, pictures))):
                 assert compare(expected, found, metadata.precision) > 20
+
+
+@pytest.mark.parametrize("runtime", ["onnx", pytest.param("engine", marks=pytest.mark.gpu)])
+def test_fp16_past_1024_pixels_has_fine_boxes_and_no_duplicates(runtime, exported, request, tmp_path):
+    mosaic = np.block([[[make_scene((256, 256), 5 * row + n).pixels] for n in range(5)] for row in range(5)])
+    artifact = exported(size=1280, conf=0.5, precision="fp16")
+    if runtime == "engine":
+        request.getfixturevalue("tensorrt")
+        build_engine(artifact, artifact := tmp_path / "a.engine")
+    expected, found = (
+        Detector(exported(size=1280, conf=0.5), device="cpu")(mosaic, "rgb"),
+        Detector(artifact)(mosaic, "rgb"),
+    )
+    assert compare([expected], [found], "fp16") > 20
+    assert 0.5 <= found.scores.min() <= found.scores.max() <= 1
+    assert (found.boxes[found.boxes > 1024] % 1 > 0).mean() > 0.8  # FP16 has only whole numbers there
+
+
+@pytest.mark.gpu
+def test_a_new_process_loads_the_engine_with_or_without_detbake(tensorrt, exported, shapes, tmp_path):
+    build_engine(exported(), engine := tmp_path / "a.engine")
+    assert json.loads(run_fresh("predict", engine, shapes / "00.png", "--jsonl", "-").stdout)["boxes"]
+    code = (
+        f"import sys, {installed_module()} as trt\n"
+        "trt.init_libnvinfer_plugins(logger := trt.Logger(), '')\n"
+        "runtime = trt.Runtime(logger)\n"
+        "print(runtime.deserialize_cuda_engine(sys.stdin.buffer.read()).num_io_tensors)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], input=engine.read_bytes()).split()[-1] == b"5"
 
 
 @pytest.mark.gpu
