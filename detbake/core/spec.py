@@ -1,7 +1,9 @@
 """What a detector expects before its network, and does after it."""
 
+import math
 import re
 from dataclasses import dataclass, fields, replace
+from numbers import Real
 from typing import Any, Literal, get_args, get_origin
 
 from detbake.core.errors import InputError
@@ -116,6 +118,12 @@ class Preprocess:
                 if len(value) != 3:
                     raise InputError(f"{field.name} takes one value for each of three channels; got {value}")
                 object.__setattr__(self, field.name, tuple(value))  # a list could not key the caches of resize plans
+        numbers = (self.divisor, *self.std, *self.mean)
+        if not all(isinstance(number, Real) and math.isfinite(number) for number in numbers) or 0 in numbers[:4]:
+            given = f"{self.divisor!r}, {self.mean} and {self.std}"
+            raise InputError(f"divisor, mean and std must be numbers, and only a mean may be 0; got {given}")
+        if not all(level in range(256) for level in self.pad):
+            raise InputError(f"pad takes whole numbers from 0 to 255; got {self.pad}")
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,8 @@ def read_yaml(path: Path, loader: Any = yaml.BaseLoader) -> Any:
     try:
         return json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, loader)
     except (yaml.YAMLError, json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"cannot parse {path}: {' '.join(str(error).split())}") from error
+        reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise InputError(f"cannot parse {path}: {reason}") from error
 
 
 def ordered_names(names: Any, source: object) -> tuple[str, ...]:

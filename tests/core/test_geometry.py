@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from detbake import InputError
 from detbake.core.geometry import place, tight_canvas
 from detbake.core.spec import Preprocess
 from detbake.images.prepare import letterbox
@@ -47,3 +48,11 @@ def test_a_drawn_box_comes_back_under_any_rule(interpolation, seed):
     found = at.restore(np.array([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]]))
     # The families' own rules are each off by up to a pixel of the input, and the threshold by half of one.
     assert (np.abs(found[0] - box) * (at.gain * 2)).max() <= 1.5
+
+
+@pytest.mark.parametrize(
+    "fault", [{"divisor": float("nan")}, {"divisor": None}, {"std": (1, 0, 1)}, {"mean": "abc"}, {"pad": (0.5, 0, 0)}]
+)
+def test_a_rule_that_would_give_no_picture_is_refused(fault):
+    with pytest.raises(InputError, match=next(iter(fault))):
+        Preprocess(**fault)

@@ -143,3 +143,9 @@ def test_a_fault_is_named_with_its_place(kind, file, change, message, formats, r
     rewrite(root, file, change)
     with pytest.raises(InputError, match=message):
         contents(formats[kind])
+
+
+def test_names_match_however_their_accents_and_spaces_were_typed(labelled_shapes):
+    dataset = read_dataset(labelled_shapes(("e\u0301pi", "traffic\xa0light", "Cat"))["coco"])
+    matched = [dataset.names[index] for index in dataset.categories_for(["cat", "épi", "traffic_light"])]
+    assert matched == ["Cat", "e\u0301pi", "traffic\xa0light"]
