@@ -114,7 +114,7 @@ def _connected(address: str) -> Iterator[Any]:
     local: dict[str, Any] = {"include_dashboard": False, "num_cpus": usable_cores()} if address == LOCAL else {}
     try:
         # With no dashboard, this process serves only usage statistics, and even with those off it asks the cloud
-        # providers' metadata addresses where it is running. Ray 2.61 has no switch for that.
+        # providers' metadata addresses where it is running. Ray 2.60 and 2.61 have no switch for that.
         with patch("ray._private.node.Node.start_api_server"):
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
     except (ConnectionError, ValueError, RuntimeError) as error:

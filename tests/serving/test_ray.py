@@ -39,6 +39,7 @@ def start():
             env=os.environ | {"RAY_TMPDIR": scratch},
             stderr=subprocess.PIPE,
             text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
         )
 
 
