@@ -71,7 +71,7 @@ def measure_accuracy(dataset: Dataset, found: Sequence[Detections], categories: 
             name: ClassAccuracy(int(counts[category]), mean_of(any_size[..., n]), mean_of(any_size[0, :, n]))
             for n, (name, category) in enumerate(zip(names, labelled, strict=True))
         },
-        best_f1=_best_f1(truths, found, int(counts.sum())),
+        best_f1=_best_f1(truths, found, counts),
         curves={name: any_size[0, :, n].tolist() for n, name in enumerate(names) if any_size[0, 0, n] > -1},
     )
 
@@ -99,8 +99,10 @@ def _truth(picture: LabelledPicture, found: Detections) -> Truth:
     return Truth(boxes, columns[:, 0].astype(int), columns[:, 1].astype(bool), columns[:, 2])
 
 
-def _best_f1(truths: Sequence[Truth], found: Sequence[Detections], labels: int) -> OperatingPoint | None:
-    outcomes = np.concatenate([_outcomes(truth, result) for truth, result in zip(truths, found, strict=True)])
+def _best_f1(truths: Sequence[Truth], found: Sequence[Detections], counts: np.ndarray) -> OperatingPoint | None:
+    """`counts` has each category's labels. As in mAP, one with none is left out: a VOC set cannot even name it."""
+    labels, judged = int(counts.sum()), np.flatnonzero(counts)
+    outcomes = np.concatenate([_outcomes(truth, result, judged) for truth, result in zip(truths, found, strict=True)])
     if not outcomes[:, 1].any():
         return None
     scores, is_right = outcomes[np.argsort(-outcomes[:, 0], kind="stable")].T
@@ -110,11 +112,11 @@ def _best_f1(truths: Sequence[Truth], found: Sequence[Detections], labels: int) 
     return OperatingPoint(*map(float, (scores[best], f1[best], right[best] / given[best], right[best] / labels)))
 
 
-def _outcomes(truth: Truth, found: Detections) -> np.ndarray:
+def _outcomes(truth: Truth, found: Detections, judged: np.ndarray) -> np.ndarray:
     """[N, 2]: each detection's score, and whether it is right. Those that lie in an ignored object are left out."""
     is_ignored, same_class = np.asarray(truth.is_ignored), found.class_ids[:, None] == truth.class_ids
     is_right = pair_off(box_iou(found.boxes, truth.boxes) * (same_class & ~is_ignored), 0.5) >= 0
     boxes, crowds = found.boxes[:, None], truth.boxes[is_ignored]
     shared = (np.minimum(boxes[..., 2:], crowds[:, 2:]) - np.maximum(boxes[..., :2], crowds[:, :2])).clip(min=0).prod(2)
     is_inside = (shared >= 0.5 * (boxes[..., 2:] - boxes[..., :2]).prod(2)) & same_class[:, is_ignored]
-    return np.stack([found.scores, is_right], axis=1)[(is_right | ~is_inside.any(1)) & (found.class_ids >= 0)]
+    return np.stack([found.scores, is_right], axis=1)[(is_right | ~is_inside.any(1)) & np.isin(found.class_ids, judged)]
