@@ -13,7 +13,7 @@ endif
 demo: $(VENV)/installed
 	$(BIN)/detbake demo -o demo-output
 
-test: $(VENV)/installed-dev .upstream/installed .upstream/opencv4 $(ON_LINUX)
+test: $(VENV)/installed-dev .upstream/installed .upstream/opencv4 .upstream/onnxruntime-1.23 $(ON_LINUX)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(PYTEST_FLAGS)
 
 # Installs nothing, so that it also works in a container or on a Jetson that has its own torch and TensorRT.
@@ -45,6 +45,10 @@ $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 # OpenCV 5 has no Darknet importer.
 .upstream/opencv4: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --target $@ "opencv-python-headless>=4.11,<5"
+
+# The last for Python 3.10. It has faults that our sessions work around.
+.upstream/onnxruntime-1.23: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime==1.23.2
 
 # A real Triton server. Its Python backend needs NumPy 1, which goes on the server's path alone.
 .upstream/triton: | $(BIN)/python

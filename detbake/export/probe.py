@@ -46,6 +46,7 @@ class Probe:
         if self.selects_by_score:
             feed[THRESHOLD_NAME] = np.array([-1 if threshold is None else threshold], np.float32)
         pixels, *heads, boxes, scores = self._session.run(self._names, feed)
+        pixels = pixels.copy()  # where it is the input itself, onnxruntime 1.23 gives a view that outlives the feed
         if self.selects_by_score and threshold is None:  # rows for every position are the map; a level ends in a gate
             kinds = len(self.model.decoder.map_kinds)
             grids = [heads[index // kinds * kinds + kinds - 1].shape[2:] for index in range(len(heads))]

@@ -52,4 +52,4 @@ def _font(index: int, size: int) -> ImageFont.FreeTypeFont:
     spec = find_spec(package)  # importing it would take longer than drawing
     if spec is None or spec.origin is None:
         raise DetbakeError(f"drawing these labels needs a font: pip install {package}")
-    return ImageFont.truetype(Path(spec.origin).parent / file, size)
+    return ImageFont.truetype(str(Path(spec.origin).parent / file), size)

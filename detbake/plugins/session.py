@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
@@ -19,6 +20,7 @@ from detbake.core.spec import Device
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
+_VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
 _PRODUCT = Path(__file__).with_name("integer_product.onnx")
 """One MatMulInteger of uint8 `a` and int8 `b`, both [16, 16]. It is a file because onnx may not be installed."""
 _CPU_MARK = b'"target": "cpu"'
@@ -53,7 +55,29 @@ def cpu_session(model: bytes, threads: int | None = None) -> ort.InferenceSessio
     options = _options(threads, literal=not is_for_cpu(model))
     if is_for_cpu(model) and b"QuantizeLinear" in model and _saturates():
         options.add_session_config_entry("session.x64quantprecision", "1")  # exact, but slower
-    return ort.InferenceSession(model, options, providers=[_CPU])
+    return _create(model, options, [_CPU])
+
+
+def _create(model: bytes, options: ort.SessionOptions, providers: list[Any]) -> ort.InferenceSession:
+    if _VERSION < (1, 30) and not is_for_cpu(model) and b"QuantizeLinear" in model:
+        model = _quantizing_in_fp32(model)
+    # Before 1.32 it moves zero padding into a MaxPool, where padding means minus infinity.
+    return ort.InferenceSession(model, options, providers, disabled_optimizers=["Pad_Fusion"] * (_VERSION < (1, 32)))
+
+
+def _quantizing_in_fp32(model: bytes) -> bytes:
+    """Before 1.30, the CPU's QuantizeLinear cuts FP16 values off in place of rounding them, which ruins INT8."""
+    import onnx
+
+    parsed = onnx.load_from_string(model)
+    for index, node in reversed(list(enumerate(parsed.graph.node))):
+        for place in (0, 1) if node.op_type == "QuantizeLinear" else ():
+            cast = onnx.helper.make_node(
+                "Cast", [node.input[place]], [f"{node.output[0]}.wide{place}"], to=onnx.TensorProto.FLOAT
+            )
+            node.input[place] = cast.output[0]
+            parsed.graph.node.insert(index, cast)
+    return parsed.SerializeToString()
 
 
 @cache
@@ -75,7 +99,7 @@ def cuda_session(model: bytes, profile_prefix: str = "") -> ort.InferenceSession
         with contextlib.redirect_stdout(sys.stderr):  # onnxruntime prints its advice among our results
             ort.preload_dlls()
             # TF32 is on by default, and would quietly cut FP32 to ten bits of mantissa.
-            session = ort.InferenceSession(model, options, providers=[(_CUDA, {"use_tf32": 0}), _CPU])
+            session = _create(model, options, [(_CUDA, {"use_tf32": 0}), _CPU])
     except Exception as error:  # onnxruntime's errors share no base class
         raise RuntimeError(f"the CUDA provider failed: {error}") from error
     if _CUDA not in session.get_providers():

@@ -16,7 +16,7 @@ def nms_graph(form, settings, cells, classes):
 
 
 def run_graph(graph, **feed):
-    return cpu_session(to_onnx(graph).SerializeToString()).run(None, feed)
+    return [output.copy() for output in cpu_session(to_onnx(graph).SerializeToString()).run(None, feed)]
 
 
 def run_form(form, settings, boxes, scores):

@@ -46,10 +46,14 @@ def test_the_wait_doubles_up_to_a_limit(monkeypatch, caplog):
     camera, stop = Camera(frames=15), threading.Event()
     frames = Frames(as_video(camera.address), stop)
     camera.close()
-    monkeypatch.setattr(reading.log, "filters", [lambda record: len(caplog.records) < 5 or stop.set()])
+
+    def waits():
+        return [record.args[2] for record in caplog.records if record.name == reading.log.name]
+
+    monkeypatch.setattr(reading.log, "filters", [lambda record: len(waits()) < 5 or stop.set()])
     with frames:
         assert list(frames)
-    assert [record.args[2] for record in caplog.records] == [0.01, 0.02, 0.04, 0.04, 0.04]
+    assert waits() == [0.01, 0.02, 0.04, 0.04, 0.04]
     assert Camera.PASSWORD not in caplog.text
 
 

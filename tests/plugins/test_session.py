@@ -1,0 +1,26 @@
+"""The oldest onnxruntime that we claim gives what the installed one gives."""
+
+import json
+import os
+
+import pytest
+
+from detbake import Detector
+from tests.support import seeded
+from tests.support.commands import run_fresh
+from tests.support.compare import assert_same, columns
+
+
+@pytest.mark.parametrize("fault", ["FP16 values are not rounded", "zero padding is lost"])
+def test_an_old_onnxruntime(fault, upstream, exported, seeded_model, shapes):
+    if not (old := upstream / "onnxruntime-1.23").is_dir():
+        pytest.skip("needs the onnxruntime that `make test` installs")
+    if "FP16" in fault:
+        file, limits = exported(precision="int8", calib=shapes, conf=0.5), {"pixels": 1, "score": 0.02}
+    else:
+        file, limits = exported(seeded_model("v3u-tiny").path, size=seeded.SIZE), {}
+    pictures = sorted(shapes.iterdir())[:4]
+    done = run_fresh("predict", file, *pictures, "--jsonl", "-", env=os.environ | {"PYTHONPATH": str(old)})
+    assert "onnxruntime 1.23" in done.stderr
+    for expected, line in zip(Detector(file).stream(pictures), done.stdout.splitlines(), strict=True):
+        assert_same(columns(expected), [json.loads(line)[key] for key in ("boxes", "scores", "class_ids")], **limits)
