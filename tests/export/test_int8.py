@@ -91,7 +91,7 @@ def test_it_is_repeatable(int8, shapes, tmp_path):
     assert (tmp_path / "again.onnx").read_bytes() == int8.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["11", "x"])
+@pytest.mark.parametrize("name", ["11", "x-one-class"])
 def test_dynamic_shapes(name, seeded_model, few, exported):
     options = {"precision": "int8", "calib": few, "min_agreement": 0, "size": seeded.SIZE, "conf": 0.1}
     path = exported(seeded_model(name).path, batch="dynamic", dynamic_size=True, **options)

@@ -38,7 +38,7 @@ def as_batch(pixels, divisor=255):
 
 
 @torch.no_grad()
-def _enliven(module, forward, heads, divisor=255):
+def _enliven(module, forward, heads, divisor=255, pictures=4):
     """Give the norms real statistics and uneven gains, and the `heads` ({conv: (mean, spread)}) a useful range."""
     norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)]
     module.eval()
@@ -57,7 +57,7 @@ def _enliven(module, forward, heads, divisor=255):
         hooks.pop(conv).remove()
 
     hooks = {conv: conv.register_forward_hook(spread_out) for conv in heads}
-    forward(torch.cat([as_batch(make_scene(SIZE, seed).pixels, divisor) for seed in range(4)]))
+    forward(torch.cat([as_batch(make_scene(SIZE, seed).pixels, divisor) for seed in range(pictures)]))
     module.eval()
 
 
@@ -183,6 +183,10 @@ def torchvision_detect(model, pixels, conf):
     return found["boxes"].numpy(), found["scores"].numpy(), found["labels"].numpy()
 
 
+def _torchvision_heads(model, batch):
+    return model.head(list(model.backbone(model.transform(list(batch))[0].tensors).values()))
+
+
 def _torchvision(builder, logit, classes=5, whole=False, **options):
     from torchvision.models import detection
 
@@ -193,9 +197,7 @@ def _torchvision(builder, logit, classes=5, whole=False, **options):
             nn.init.kaiming_normal_(parameter)
     locator = (0.0, 0.3) if "retinanet" in builder else (1.5, 1.0)
     heads = {model.head.classification_head.cls_logits: (logit, 1.0), model.head.regression_head.bbox_reg: locator}
-    _enliven(
-        model, lambda batch: model.head(list(model.backbone(model.transform(list(batch))[0].tensors).values())), heads
-    )
+    _enliven(model, partial(_torchvision_heads, model), heads)
     return model, model if whole else model.state_dict(), partial(torchvision_detect, model)
 
 
@@ -218,9 +220,8 @@ def _ssd(builder, whole=False, **options):
             nn.init.kaiming_normal_(layer.weight)
     branches = {model.head.classification_head: (0.0, 1.0), model.head.regression_head: (0.0, 1.5)}
     heads = {[*level.modules()][-1]: aim for branch, aim in branches.items() for level in branch.module_list}
-    _enliven(
-        model, lambda batch: model.head(list(model.backbone(model.transform(list(batch))[0].tensors).values())), heads
-    )
+    # A norm on a 1x1 map gets one value from each picture, and from too few it would amplify any rounding.
+    _enliven(model, partial(_torchvision_heads, model), heads, pictures=24 if "lite" in builder else 4)
     return model, model if whole else model.state_dict(), partial(torchvision_detect, model)
 
 
