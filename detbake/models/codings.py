@@ -87,7 +87,9 @@ class Distances:
     def __call__(self, raw: Tensor, point: Tensor, unit: Tensor, anchor: Tensor) -> Tensor:
         if self.bins:
             weights = raw.reshape(-1, raw.shape[1], 4, len(self.bins)).softmax(3)
-            raw = weights @ torch.tensor(self.bins, dtype=torch.float32)
+            # As one tall matrix: onnxruntime would multiply each cell's by itself, ten times as slowly.
+            means = weights.reshape(-1, len(self.bins)) @ torch.tensor(self.bins, dtype=torch.float32)[:, None]
+            raw = means.reshape(-1, raw.shape[1], 4)
         before, after = _SIZES[self.size](raw).split([2, 2], 2)
         return torch.cat([point - before * anchor, point + after * anchor], 2)
 
