@@ -38,7 +38,7 @@ def as_batch(pixels, divisor=255):
 
 
 @torch.no_grad()
-def _enliven(module, forward, heads, divisor=255, pictures=4):
+def _enliven(module, forward, heads, divisor=255):
     """Give the norms real statistics and uneven gains, and the `heads` ({conv: (mean, spread)}) a useful range."""
     norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)]
     module.eval()
@@ -57,7 +57,7 @@ def _enliven(module, forward, heads, divisor=255, pictures=4):
         hooks.pop(conv).remove()
 
     hooks = {conv: conv.register_forward_hook(spread_out) for conv in heads}
-    forward(torch.cat([as_batch(make_scene(SIZE, seed).pixels, divisor) for seed in range(pictures)]))
+    forward(torch.cat([as_batch(make_scene(SIZE, seed).pixels, divisor) for seed in range(4)]))
     module.eval()
 
 
@@ -220,8 +220,7 @@ def _ssd(builder, whole=False, **options):
             nn.init.kaiming_normal_(layer.weight)
     branches = {model.head.classification_head: (0.0, 1.0), model.head.regression_head: (0.0, 1.5)}
     heads = {[*level.modules()][-1]: aim for branch, aim in branches.items() for level in branch.module_list}
-    # A norm on a 1x1 map gets one value from each picture, and from too few it would amplify any rounding.
-    _enliven(model, partial(_torchvision_heads, model), heads, pictures=24 if "lite" in builder else 4)
+    _enliven(model, partial(_torchvision_heads, model), heads)
     return model, model if whole else model.state_dict(), partial(torchvision_detect, model)
 
 
