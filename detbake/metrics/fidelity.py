@@ -73,7 +73,7 @@ def pair_off(overlaps: np.ndarray, least: float) -> np.ndarray:
 
 def _paired_scores(reference: Detections, found: Detections) -> np.ndarray:
     """[N, 2]: each reference score and its partner's, which is 0 where there is none."""
-    return np.stack([reference.scores, np.append(found.scores, 0)[match(reference, found)]], axis=1)
+    return np.stack([reference.scores, np.pad(found.scores, (0, 1))[match(reference, found)]], axis=1)
 
 
 def _standard_error(labels: Sequence[Detections], found: Sequence[Detections]) -> float:
