@@ -76,7 +76,9 @@ def _normalise(b: Builder, images: gs.Tensor, metadata: Metadata) -> gs.Tensor:
     if mean.any():
         x = b.op("Sub", x, mean * rule.divisor)
     factor = 1 / (std * rule.divisor)
-    return x if (factor == 1).all() else b.op("Mul", x, factor)
+    if (factor == 1).all():
+        return x
+    return b.op("Mul", x, factor if np.ptp(factor) else factor[:, :1])  # one number multiplies faster
 
 
 def _append(graph: gs.Graph, part: gs.Graph, scope: str, inputs: dict[str, gs.Tensor]) -> dict[str, gs.Tensor]:

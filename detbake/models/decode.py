@@ -92,9 +92,8 @@ class GridDecoder:
 
     def decode_all(self, heads: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
         maps, priors = self._flatten(heads, size)
-        boxes, *scoring = (torch.cat(levels, 2) for levels in maps)
-        scores = self.score_rule(*scoring).transpose(1, 2)
-        return self._boxes(boxes.transpose(1, 2), torch.cat(priors)[None], size), scores
+        boxes, *scoring = (torch.cat(levels, 1) for levels in maps)
+        return self._boxes(boxes, torch.cat(priors)[None], size), self.score_rule(*scoring)
 
     def decode_best(
         self, heads: Sequence[Tensor], size: Sequence[int], count: int, any_size: bool
@@ -116,7 +115,7 @@ class GridDecoder:
         masks, count = [], len(gates) // len(self.strides)
         for level, anchors in enumerate(self.anchors):
             own = gates[level * count : (level + 1) * count]
-            ceilings = self.score_rule.ceiling(*(_by_cell(gate, len(anchors)) for gate in own))
+            ceilings = self.score_rule.ceiling(*(_by_cell(_rows(gate), len(anchors)) for gate in own))
             # The slack is for a sigmoid that rounds differently when the score itself is computed.
             passes = (ceilings.reshape(len(anchors), -1).amax(0) >= threshold * 0.999).float()
             # The first position is always taken, since few operators are at ease with no rows.
@@ -133,14 +132,14 @@ class GridDecoder:
         kinds, boxes, priors, scores = len(self.map_kinds), [], [], []
         for level, (places, anchors) in enumerate(zip(positions, self.anchors, strict=True)):
             own = self._with_peaks(heads[level * kinds : (level + 1) * kinds])
-            columns = [head.flatten(2)[:, :, places] if head.ndim == 4 else head.T[None] for head in own]
-            raw, *scoring = (_by_cell(values, len(anchors)) for values in columns)
+            chosen = [_rows(head)[:, places] if head.ndim == 4 else head[None] for head in own]
+            raw, *scoring = (_by_cell(values, len(anchors)) for values in chosen)
             grid = own[-1].shape[2:]
             rows = places // grid[1]
             boxes.append(raw)
             priors.append(self._priors(level, rows, places - rows * grid[1], grid, size))
-            scores.append(_keep_best(self.score_rule(*scoring).transpose(1, 2), self.pairs_per_level, False, True))
-        corners = self._boxes(torch.cat(boxes, 2).transpose(1, 2), torch.cat(priors)[None], size)
+            scores.append(_keep_best(self.score_rule(*scoring), self.pairs_per_level, False, True))
+        corners = self._boxes(torch.cat(boxes, 1), torch.cat(priors)[None], size)
         return corners, _keep_best(torch.cat(scores, 1), self.pairs_per_class, True, True)
 
     def _with_peaks(self, heads: Sequence[Tensor]) -> list[Tensor]:
@@ -148,10 +147,13 @@ class GridDecoder:
         return [self.score_rule.on_map(head) if index % kinds == 1 else head for index, head in enumerate(heads)]
 
     def _flatten(self, heads: Sequence[Tensor], size: Sequence[int]) -> tuple[list[list[Tensor]], list[Tensor]]:
-        """For each kind of map, every level as [B, values, cells]; and for each level, its priors [cells, 6]."""
+        """For each kind of map, every level as [B, cells, values]; and for each level, its priors [cells, 6]."""
         kinds, heads = len(self.map_kinds), self._with_peaks(heads)
         maps = [
-            [_by_cell(head, len(anchors)) for head, anchors in zip(heads[kind::kinds], self.anchors, strict=True)]
+            [
+                _by_cell(_rows(head), len(anchors))
+                for head, anchors in zip(heads[kind::kinds], self.anchors, strict=True)
+            ]
             for kind in range(kinds)
         ]
         grids = enumerate(head.shape[2:] for head in heads[::kinds])
@@ -175,12 +177,12 @@ class GridDecoder:
     def _select(
         self, maps: list[list[Tensor]], priors: Tensor, size: Sequence[int], count: int, any_size: bool
     ) -> tuple[Tensor, Tensor]:
-        boxes, *scoring = (torch.cat(levels, 2) for levels in maps)
+        boxes, *scoring = (torch.cat(levels, 1) for levels in maps)
         # Logits rank as their scores do, but have no lowest value to pad with.
-        rank = scoring[0].amax(1) if self.score_rule == CLASS and not any_size else self.score_rule.best(*scoring)
+        rank = scoring[0].amax(2) if self.score_rule == CLASS and not any_size else self.score_rule.best(*scoring)
         cells, is_cell = _best_cells(rank, count, any_size)
-        scores = self.score_rule(*(_gather(values, cells) for values in scoring)).transpose(1, 2)
-        return self._boxes(_gather(boxes, cells).transpose(1, 2), priors[cells], size), _only(scores, is_cell)
+        scores = self.score_rule(*(_gather(values, cells) for values in scoring))
+        return self._boxes(_gather(boxes, cells), priors[cells], size), _only(scores, is_cell)
 
     def _boxes(self, raw: Tensor, priors: Tensor, size: Sequence[int]) -> Tensor:
         boxes = self.coding(raw, *priors.split([2, 2, 2], 2))
@@ -220,8 +222,7 @@ class FunctionDecoder:
     ) -> tuple[Tensor, Tensor]:
         boxes, scores = self.function(*heads)
         cells, is_cell = _best_cells(scores.amax(2), count, any_size)
-        boxes, scores = (_gather(values.transpose(1, 2), cells).transpose(1, 2) for values in (boxes, scores))
-        return boxes, _only(scores, is_cell)
+        return _gather(boxes, cells), _only(_gather(scores, cells), is_cell)
 
 
 def unit_anchors(strides: Sequence[float]) -> Anchors:
@@ -238,9 +239,17 @@ def by_value(channels: int, anchors: int, start: int = 0, stop: int | None = Non
     return torch.arange(channels).view(anchors, -1)[:, start:stop].T.flatten()
 
 
-def _by_cell(head: Tensor, anchors: int) -> Tensor:
-    """[B, values, cells] from [B, values * anchors, ...]."""
-    return head.reshape(head.shape[0], int(head.shape[1]) // anchors, -1)
+def _rows(head: Tensor) -> Tensor:
+    """[B, positions, channels] from a map. onnxruntime's convolutions can write this layout at no cost."""
+    return head.permute(0, 2, 3, 1).reshape(head.shape[0], -1, int(head.shape[1]))
+
+
+def _by_cell(rows: Tensor, anchors: int) -> Tensor:
+    """[B, cells, values] from [B, positions, values * anchors]."""
+    if anchors == 1:
+        return rows
+    batch, values = rows.shape[0], int(rows.shape[2]) // anchors
+    return rows.reshape(batch, -1, anchors).transpose(1, 2).reshape(batch, -1, values)
 
 
 def _best_cells(rank: Tensor, count: int, any_size: bool) -> tuple[Tensor, Tensor | None]:
@@ -258,8 +267,9 @@ def _only(scores: Tensor, is_cell: Tensor | None) -> Tensor:
 
 
 def _gather(values: Tensor, cells: Tensor) -> Tensor:
-    """[B, D, K] from values [B, D, N] and indices [B, K]."""
-    return values.gather(2, cells[:, None].expand(-1, int(values.shape[1]), -1))
+    """[B, K, D] from values [B, N, D] and indices [B, K]. Whole rows are copied far faster than single values."""
+    starts = torch.arange(values.shape[0])[:, None] * values.shape[1]
+    return values.reshape(-1, int(values.shape[2]))[cells + starts]
 
 
 def _keep_best(scores: Tensor, count: int | None, per_class: bool, any_length: bool = False) -> Tensor:

@@ -34,16 +34,16 @@ class ScoreRule:
         return torch.where(functional.max_pool2d(classes, 3, 1, 1) == classes, classes, _NEVER)
 
     def __call__(self, classes: Tensor, quality: Tensor | None = None) -> Tensor:
-        """Scores [B, C, N] from class values [B, C, N] and quality values [B, len(self.quality), N]."""
+        """Scores [B, N, C] from class values [B, N, C] and quality values [B, N, len(self.quality)]."""
         is_raw = self.activation == "none"
-        scores = classes if is_raw else classes.softmax(1) if self.activation == "softmax" else classes.sigmoid()
+        scores = classes if is_raw else classes.softmax(2) if self.activation == "softmax" else classes.sigmoid()
         if self.background:
-            scores = scores * (torch.arange(int(classes.shape[1])) > 0).float()[:, None]
+            scores = scores * (torch.arange(int(classes.shape[2])) > 0).float()
         if self.class_floor:
             scores = torch.where(scores > self.class_floor, scores, 0.0)
         if quality is not None:
             factors = quality if is_raw else quality.sigmoid()
-            columns = factors.split([1] * len(self.quality), 1) if len(self.quality) > 1 else [factors]
+            columns = factors.split([1] * len(self.quality), 2) if len(self.quality) > 1 else [factors]
             for factor, power in zip(columns, self.quality, strict=True):
                 scores = scores * _raised(factor, power)
         return scores.relu() if is_raw else _raised(scores, self.power)
@@ -51,8 +51,8 @@ class ScoreRule:
     def best(self, classes: Tensor, quality: Tensor | None = None) -> Tensor:
         """Each cell's highest score, [B, N]."""
         if self.activation == "sigmoid":  # the score rises with the class logit, so one sigmoid a cell is enough
-            return self(classes.amax(1, keepdim=True), quality).squeeze(1)
-        return self(classes, quality).amax(1)
+            return self(classes.amax(2, keepdim=True), quality).squeeze(2)
+        return self(classes, quality).amax(2)
 
     @property
     def is_gated_by_quality(self) -> bool:
