@@ -111,7 +111,8 @@ class Frames:
         """Hand over all that can be decoded, timed from `seconds`, and return what is wrong with the rest."""
         stream, start, packets, end, problem = container.streams.best("video"), None, 0, 0.0, None
         assert isinstance(stream, av.VideoStream)
-        stream.thread_type = "SLICE" if self.source.is_live else "AUTO"  # threads by frame delay each by several
+        # Threads that work by frame delay each frame by several.
+        stream.codec_context.thread_type = "SLICE" if self.source.is_live else "AUTO"
         with container:
             try:
                 for packet in container.demux():

@@ -50,23 +50,23 @@ class _Encoder:
     def __init__(self, container: OutputContainer, rate: float) -> None:
         self._container, self._tick = container, -1
         self._stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), {"preset": "veryfast"})
-        self._stream.pix_fmt = "yuv420p"
-        self._stream.time_base = self._stream.codec_context.time_base = _TICK
-        self._stream.codec_context.colorspace = _BT709
+        codec = self._stream.codec_context
+        codec.pix_fmt, codec.colorspace = "yuv420p", _BT709
+        self._stream.time_base = codec.time_base = _TICK
 
     def add(self, frame: Frame, found: Detections) -> None:
-        pixels, stream = np.asarray(annotate(frame.pixels, found)), self._stream
+        pixels, codec = np.asarray(annotate(frame.pixels, found)), self._stream.codec_context
         if pixels.shape[0] % 2 or pixels.shape[1] % 2:  # 4:2:0 needs even sides
             pixels = np.pad(pixels, [(0, side % 2) for side in pixels.shape[:2]] + [(0, 0)], "edge")
         if self._tick < 0:
-            stream.height, stream.width = pixels.shape[:2]
+            codec.height, codec.width = pixels.shape[:2]
         picture = av.VideoFrame.from_ndarray(pixels, "rgb24")
         picture = picture.reformat(
-            stream.width, stream.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
+            codec.width, codec.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
         )
         self._tick = max(self._tick + 1, round(frame.timestamp / _TICK))
         picture.pts, picture.time_base = self._tick, _TICK
-        self._container.mux(stream.encode(picture))
+        self._container.mux(self._stream.encode(picture))
 
     def finish(self) -> None:
         if self._tick < 0:

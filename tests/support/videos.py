@@ -25,8 +25,8 @@ def write_video(path, times, size=(192, 256), turn=0, codec="libx264", **options
     """Frames at `times` in milliseconds. With `turn`, they are stored on their side, as a phone stores them."""
     with av.open(path, "w", options=options) as container:
         stream = container.add_stream(codec, 25, {"crf": "12", "g": "10"})
-        stream.height, stream.width = size[::-1] if turn % 180 else size
-        stream.pix_fmt = "yuv444p" if size[1] % 2 else "yuv420p"
+        stream.codec_context.height, stream.codec_context.width = size[::-1] if turn % 180 else size
+        stream.codec_context.pix_fmt = "yuv444p" if size[1] % 2 else "yuv420p"
         stream.time_base = stream.codec_context.time_base = MILLISECOND
         if turn:
             stream.set_display_rotation(turn)
