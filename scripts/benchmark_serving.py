@@ -36,7 +36,8 @@ print(count / (time.perf_counter() - start))
 def write_video(path: Path, photos: list[Path]) -> Path:
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", 30, {"preset": "veryfast"})
-        stream.height, stream.width, stream.pix_fmt = 1080, 1920, "yuv420p"
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = 1080, 1920, "yuv420p"
         for number in range(FRAMES):
             wide, left = cv2.resize(cv2.imread(str(photos[number // 30])), (2160, 1080)), number % 30 * 8
             container.mux(stream.encode(av.VideoFrame.from_ndarray(wide[:, left : left + 1920].copy(), "bgr24")))

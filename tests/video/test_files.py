@@ -60,7 +60,8 @@ def test_the_annotated_video_keeps_timing_and_orientation(options, exported, tmp
     errors = np.abs(frames[0][:height, :width] - read_with_opencv(video)[0][0].astype(int)).max(axis=2)
     assert np.median(errors) < 10 < 60 < np.percentile(errors, 99)  # the same picture, with boxes on it
     with av.open(saved) as container:
-        assert (container.streams.video[0].name, container.streams.video[0].pix_fmt) == ("h264", "yuv420p")
+        codec = container.streams.video[0].codec_context
+        assert (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
     assert saved.read_bytes().index(b"moov") < saved.read_bytes().index(b"mdat")
 
 
