@@ -64,7 +64,9 @@ def test_a_page_s_python_finds_shapes(page, users_folder, capsys):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_and_the_manual_agree_with_the_options(name):
     command = COMMANDS[name]
-    for line in commands_in(command.help):
+    examples = commands_in(command.help)
+    assert examples
+    for line in examples:
         other, *arguments = shlex.split(line)
         COMMANDS[other].make_context(other, arguments)
     section = PAGES[ROOT / "docs/commands.md"].split(f"\n## {name}\n")[1].split("\n## ")[0]

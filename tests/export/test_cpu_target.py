@@ -44,9 +44,8 @@ def test_a_picture_is_padded_no_more_than_needed(picture, canvas, exported):
     pixels = np.resize(make_scene((512, 912), 3).pixels[: picture[0], : picture[1]], (*picture, 3))
     tight = Detector(exported(target="cpu", conf=0.05))
     assert tight.runner.prepare(pixels, "rgb").payload.shape[:2] == canvas
-    assert_same(
-        columns(Detector(exported(size=canvas, conf=0.05))(pixels, "rgb")), columns(tight(pixels, "rgb")), least=0
-    )
+    expected = Detector(exported(size=canvas, conf=0.05))(pixels, "rgb")
+    assert_same(columns(expected), columns(tight(pixels, "rgb")), least=int(picture[0] > 1))  # one row shows nothing
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,9 @@ def test_served_detections_are_the_local_ones(server, exported, shapes):
 def test_odd_pictures_give_their_twins_results(server, exported, tmp_path):
     odd, clean = map(list_pictures, write_twins(tmp_path))
     served, local = Detector(address(server, "cpu")), Detector(exported(**MODELS["cpu"]))
-    for found, expected in zip(served.stream(odd), local.stream(clean), strict=True):
+    twins = list(local.stream(clean))
+    assert sum(map(len, twins)) > len(twins)
+    for found, expected in zip(served.stream(odd), twins, strict=True):
         assert_same(columns(expected), columns(found), least=0)
 
 
