@@ -59,16 +59,15 @@ def validate(
         photos = [picture.path for picture in dataset.pictures]
     else:
         photos = list(map(Path, images)) if isinstance(images, list) else list_pictures(Path(images or ""))
-    sidecar = None if metadata is None else Path(metadata)
-    links = sorted((_link(Path(artifact), sidecar) for artifact in artifacts), key=_place_in_chain)
+    links = sorted((_link(Path(artifact), metadata) for artifact in artifacts), key=_place_in_chain)
     loaded = _load(checkpoint, family, links[0].metadata, cfg=cfg, trust=trust_checkpoint)
-    chain = _Chain(loaded, photos, dataset, Int8Budget(min_agreement).min_agreement, device, sidecar)
+    chain = _Chain(loaded, photos, dataset, Int8Budget(min_agreement).min_agreement, device, metadata)
     for index, link in enumerate(links):
         chain.judge(link, links[:index], layers)
     return Validation(loaded.file, len(photos), links)
 
 
-def _link(path: Path, sidecar: Path | None) -> Link:
+def _link(path: Path, sidecar: PathLike | None) -> Link:
     metadata = read_metadata(path, sidecar)
     return Link(path, replace(metadata, size=input_size(metadata, None)))
 
@@ -92,7 +91,7 @@ class _Chain:
     dataset: Dataset | None
     min_agreement: float
     device: Device
-    sidecar: Path | None
+    sidecar: PathLike | None
     _references: dict[object, Reference] = field(default_factory=dict)
 
     def judge(self, link: Link, earlier: Sequence[Link], layers: bool) -> None:
