@@ -3,13 +3,12 @@
 import hashlib
 import json
 import os
-import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
-from detbake.core.errors import DetbakeError, InputError
+from detbake.core.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
@@ -74,31 +73,13 @@ def as_json(value: object, indent: int | None = 2) -> bytes:
     return json.dumps(value, indent=indent).encode()
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` only if the block ends without an error."""
-    target = path.resolve()
-    if path.exists() and not path.is_file():  # /dev/stdout or a pipe: renaming over it would destroy it
-        yield path
-        return
-    scratch = target.with_name(f".detbake-{secrets.token_hex(6)}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        scratch.replace(target)
-    except OSError as error:
-        raise DetbakeError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        if scratch.exists():
-            scratch.unlink()
+def replacing(path: Path) -> AbstractContextManager[Path]:
+    from detbake.core import outputs
+
+    return outputs.replacing(path)
 
 
 def write_together(contents: Mapping[Path, bytes]) -> None:
-    """Replace several files, none of them before all are safely on disk."""
-    with ExitStack() as stack:
-        for path, data in contents.items():
-            with stack.enter_context(replacing(path)).open("wb") as file:
-                file.write(data)
-                file.flush()
-                if path.is_file():
-                    os.fsync(file.fileno())
+    from detbake.core import outputs
+
+    outputs.write_together(contents)

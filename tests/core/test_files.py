@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from detbake import DetbakeError, InputError
-from detbake.core.files import replacing, write_together
 from detbake.core.metadata import Metadata
+from detbake.core.outputs import replacing, write_together
 from detbake.plugins.artifact import read_artifact
 
 
