@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from detbake.cli.options import CfgOption, FamilyOption, TrustOption
+from detbake.cli.options import CfgOption, FamilyOption, SetOption, TrustOption, parse_set
 from detbake.cli.summary import describe_artifact
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
@@ -20,19 +20,25 @@ def export(
     family: FamilyOption = None,
     cfg: CfgOption = None,
     trust_checkpoint: TrustOption = False,
+    overrides: SetOption = None,
     names: Annotated[
         str | None, Option(metavar="FILE", help="Class names: one a line, or a YAML or JSON file.")
     ] = None,
     size: Annotated[str | None, Option(help="640, or HEIGHTxWIDTH.  [default: the checkpoint's]")] = None,
     dynamic_size: Annotated[bool, Option("--dynamic-size", help="Accept any multiple of the stride.")] = False,
     batch: Annotated[str, Option(metavar="N|dynamic", help="Pictures in one run.")] = "1",
-    conf: Annotated[float, Option(help="The lowest score to keep.")] = 0.25,
+    conf: Annotated[float | None, Option(help="The lowest score to keep.  [default: as recorded, or 0.25]")] = None,
     iou: Annotated[float | None, Option(help="Overlap at which a box is dropped.  [default: the family's]")] = None,
-    max_det: Annotated[int, Option(help="The most detections in one picture.")] = 300,
+    max_det: Annotated[
+        int | None, Option(help="The most detections in one image.  [default: as recorded, or 300]")
+    ] = None,
     multi_label: Annotated[
         bool | None, Option("--multi-label/--best-class", help="Labels for each box.  [default: the family's]")
     ] = None,
-    agnostic: Annotated[bool, Option("--agnostic", help="Suppress across classes.")] = False,
+    agnostic: Annotated[
+        bool | None,
+        Option("--agnostic/--per-class", help="Suppress across classes.  [default: as recorded, or per class]"),
+    ] = None,
     max_candidates: Annotated[int | None, Option(help="Box-class pairs that enter NMS, up to 3840.")] = None,
     precision: Annotated[Precision, Option(help="Of the network; decode and NMS stay in fp32.")] = "fp32",
     calib: Annotated[Path | None, Option(help="A folder of unlabelled photos; int8 needs it.")] = None,
@@ -70,6 +76,7 @@ def export(
         family=family,
         cfg=cfg,
         trust_checkpoint=trust_checkpoint,
+        set=parse_set(overrides),
         names=names,
         size=size,
         dynamic_size=dynamic_size,

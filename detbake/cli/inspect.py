@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from detbake.cli.options import CfgOption, FamilyOption, MetadataOption, TrustOption
-from detbake.cli.summary import describe_artifact, describe_classes, describe_preprocess
+from detbake.cli.options import CfgOption, FamilyOption, MetadataOption, SetOption, TrustOption, parse_set
+from detbake.cli.summary import describe_artifact, describe_assumptions, describe_classes, describe_preprocess
 from detbake.cli.terminal import print_fields
-from detbake.core.metadata import Metadata
+from detbake.core.errors import InputError
+from detbake.core.metadata import REFERENCES, Metadata
 from detbake.core.spec import format_size
 
 
@@ -18,6 +19,7 @@ def inspect(
     family: FamilyOption = None,
     cfg: CfgOption = None,
     trust_checkpoint: TrustOption = False,
+    overrides: SetOption = None,
 ) -> None:
     """Summarise a checkpoint, an ONNX file or an engine.
 
@@ -28,12 +30,19 @@ def inspect(
     from detbake.deploy.engine_files import is_engine, read_engine
 
     if is_engine(file):
-        fields = describe_artifact(read_engine(file, metadata)[1])
-    elif file.suffix.lower() == ".onnx":
+        if overrides:
+            raise InputError("--set has no effect on an engine; give it to export")
+        fields = _artifact_fields(read_engine(file, metadata)[1])
+    elif file.suffix.lower() == ".onnx" and not (overrides or family):
         fields = _onnx_fields(file)
     else:
-        fields = _checkpoint_fields(file, family, cfg, trust_checkpoint)
+        fields = _checkpoint_fields(file, family, cfg, trust_checkpoint, parse_set(overrides))
     print_fields({"file": f"{file}, {file.stat().st_size / 2**20:.1f} MiB", **fields})
+
+
+def _artifact_fields(metadata: Metadata) -> dict[str, str]:
+    checked = {"checked against": REFERENCES[metadata.reference]} if metadata.reference else {}
+    return describe_artifact(metadata) | checked | describe_assumptions(metadata.assumptions)
 
 
 def _onnx_fields(path: Path) -> dict[str, str]:
@@ -49,16 +58,18 @@ def _onnx_fields(path: Path) -> dict[str, str]:
     foreign = {"metadata": "none; detbake did not export this file", "inputs": describe(model.graph.input)}
     opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
     return {
-        **(describe_artifact(Metadata.from_json(text, path)) if text else foreign),
+        **(_artifact_fields(Metadata.from_json(text, path)) if text else foreign),
         "outputs": describe(model.graph.output),
         "graph": f"{len(model.graph.node)} nodes, opset {opset}, IR version {model.ir_version}",
     }
 
 
-def _checkpoint_fields(path: Path, family: str | None, cfg: str | None, trust: bool) -> dict[str, str]:
+def _checkpoint_fields(
+    path: Path, family: str | None, cfg: str | None, trust: bool, overrides: dict[str, str]
+) -> dict[str, str]:
     from detbake.models.loading import load_checkpoint
 
-    loaded = load_checkpoint(path, family, cfg=cfg, trust=trust)
+    loaded = load_checkpoint(path, family, cfg=cfg, trust=trust, overrides=overrides)
     model = loaded.model
     fields = {
         "family": loaded.family,
@@ -74,4 +85,4 @@ def _checkpoint_fields(path: Path, family: str | None, cfg: str | None, trust: b
     if model.grid.is_anchor_based:
         levels = (" ".join(f"{width:g}x{height:g}" for width, height in level) for level in model.grid.anchors)
         fields["anchors"] = f"{'; '.join(levels)} (width x height)"
-    return fields | ({"assumes": "; ".join(model.assumptions)} if model.assumptions else {})
+    return fields | describe_assumptions(model.assumptions)

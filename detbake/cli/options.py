@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from detbake.core.errors import InputError
 from detbake.core.spec import Device
 
 SizeOption = Annotated[str | None, Option(help="The input size, if it is dynamic.  [default: as exported or built]")]
@@ -20,8 +21,24 @@ CfgOption = Annotated[
 TrustOption = Annotated[
     bool, Option("--trust-checkpoint", help="Run the checkpoint's own code, with its training library installed.")
 ]
+SetOption = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="What the file cannot tell, such as color=bgr. May be repeated."),
+]
 LabelsOption = Annotated[
     bool | None, Option("--multi-label/--best-class", help="Labels for each box.  [default: as exported]")
 ]
 ReportOption = Annotated[Path | None, Option(help="Also write one self-contained HTML page.")]
 JsonOption = Annotated[Path | None, Option("--json", help="Also write the figures as JSON.")]
+
+
+def parse_set(pairs: list[str] | None) -> dict[str, str]:
+    """The values of `--set` by key."""
+    values: dict[str, str] = {}
+    for pair in pairs or ():
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, such as color=bgr; got {pair!r}")
+        if values.setdefault(key.strip(), value) != value:
+            raise InputError(f"--set {key} is given twice, with different values")
+    return values

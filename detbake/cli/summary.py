@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from detbake.core.metadata import Metadata
+from detbake.core.metadata import Assumption, Metadata
 from detbake.core.spec import Preprocess, format_size
 
 if TYPE_CHECKING:
@@ -17,12 +17,16 @@ def describe_classes(names: Sequence[str]) -> str:
 
 def describe_preprocess(rule: Preprocess) -> str:
     scaling = "0 to 255" if rule.divisor == 1 else f"divided by {rule.divisor:g}"
-    shift = f", mean {rule.mean}, std {rule.std}" if any(rule.mean) else ""
+    shift = f", mean {rule.mean}, std {rule.std}" if any(rule.mean) or set(rule.std) != {1} else ""
     fit = (
         "stretch" if rule.placement == "stretch" else f"fit and pad with {rule.pad}, {rule.placement.replace('_', ' ')}"
     )
     how = "" if rule.interpolation == "linear" else f" ({rule.interpolation})"
     return f"{fit}{how}; {rule.color.upper()}, {scaling}{shift}"
+
+
+def describe_assumptions(assumptions: Sequence[Assumption]) -> dict[str, str]:
+    return {f"assumes ({guess.key})": guess.describe() for guess in assumptions}
 
 
 def describe_artifact(metadata: Metadata) -> dict[str, str]:
@@ -42,6 +46,8 @@ def describe_artifact(metadata: Metadata) -> dict[str, str]:
         "nms": f"{metadata.nms_form}; {metadata.nms.describe()}",
         "origin": f"{origin.checkpoint} ({origin.weights}), SHA-256 {origin.sha256[:12]}, by detbake {origin.detbake}",
     }
+    if metadata.overrides:
+        fields["set"] = " ".join(f"{key}={value}" for key, value in metadata.overrides.items())
     if quantization := metadata.quantization:
         fields["int8"] = quantization.describe()
     if engine := metadata.engine:

@@ -1,8 +1,8 @@
 """The versioned description that travels inside an ONNX file and beside an engine."""
 
 import json
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 from detbake.core.errors import InputError
 from detbake.core.spec import (
@@ -21,8 +21,35 @@ from detbake.core.spec import (
 )
 
 METADATA_KEY = "detbake"
-FORMAT_VERSION = 2
-"""Each field that version 1 lacks defaults to what version 1 meant."""
+FORMAT_VERSION = 3
+"""Each field that an earlier version lacks defaults to what that version meant."""
+
+ReferenceKind = Literal["rebuild", "own_network", "own_code", "onnx_network", "onnx_outputs"]
+REFERENCES: dict[ReferenceKind, str] = {
+    "rebuild": "detbake's rebuild of the model from its weights (the model's own code was not run)",
+    "own_network": "the model's own network, with detbake's decode",
+    "own_code": "the model's own code",
+    "onnx_network": "the ONNX file's own network, with detbake's decode",
+    "onnx_outputs": "the ONNX file's own outputs",
+}
+"""What an export can be compared with, in words that follow "checked against"."""
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """A guess at something that the checkpoint does not record."""
+
+    key: str
+    """What settles it: a key of `--set`, or "size", "family" or "cfg" for those options."""
+    text: str
+    """What was assumed, in words that follow "Assuming"."""
+    flag: str
+    """What changes it, such as "--set activation=NAME"."""
+    value: str | None = None
+    """The value of `--set` that repeats the guess, where another run could guess otherwise."""
+
+    def describe(self) -> str:
+        return f"{self.text}; change it with {self.flag}"
 
 
 @dataclass(frozen=True)
@@ -123,13 +150,24 @@ class Metadata:
     target: ExportTarget = "tensorrt"
     minimal_padding: bool = False
     """A picture is scaled to fit `size`, but padded only to a multiple of `stride`."""
+    overrides: dict[str, str] = field(default_factory=dict)
+    """The user's `--set` values."""
+    assumptions: tuple[Assumption, ...] = ()
+    reference: ReferenceKind | None = None
+    """What the export was checked against. Versions 1 and 2 do not say."""
 
     def __post_init__(self) -> None:
         require_choice("input", self.input, InputType)
         require_choice("precision", self.precision, Precision)
         require_choice("target", self.target, ExportTarget)
         require_choice("nms", self.nms_form, NmsForm)
+        if self.reference is not None:
+            require_choice("reference", self.reference, ReferenceKind)
         parse_size(self.size, self.stride)
+
+    def overrides_to_rebuild(self) -> dict[str, str]:
+        """The `--set` values with which the checkpoint loads as it did for this export."""
+        return {guess.key: guess.value for guess in self.assumptions if guess.value} | self.overrides
 
     @property
     def input_dtype(self) -> str:
@@ -162,6 +200,8 @@ class Metadata:
                     f"{source} has metadata version {version}, and this detbake reads up to {FORMAT_VERSION}; "
                     "upgrade detbake"
                 )
+            fields["assumptions"] = tuple(Assumption(**guess) for guess in fields.get("assumptions", ()))
+            fields["overrides"] = dict(fields.get("overrides", {}))
             return _build(cls, fields)
         except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
             raise InputError(f"{source} does not hold valid detbake metadata: {error!r}") from error

@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import onnx
 import torch
@@ -13,7 +13,7 @@ import torch
 from detbake import __version__
 from detbake.core.errors import InputError
 from detbake.core.files import PathLike, require_writable, write_together
-from detbake.core.metadata import Metadata, Origin
+from detbake.core.metadata import REFERENCES, Metadata, Origin
 from detbake.core.spec import (
     DEFAULT_MIN_AGREEMENT,
     MAX_BATCH,
@@ -53,15 +53,16 @@ def export_onnx(
     family: str | None = None,
     cfg: PathLike | None = None,
     trust_checkpoint: bool = False,
+    set: Mapping[str, Any] | None = None,
     names: PathLike | Sequence[str] | None = None,
     size: SizeLike | None = None,
     dynamic_size: bool = False,
     batch: int | Literal["dynamic"] = 1,
-    conf: float = 0.25,
+    conf: float | None = None,
     iou: float | None = None,
-    max_det: int = 300,
+    max_det: int | None = None,
     multi_label: bool | None = None,
-    agnostic: bool = False,
+    agnostic: bool | None = None,
     max_candidates: int | None = None,
     precision: Precision = "fp32",
     calib: PathLike | None = None,
@@ -89,15 +90,17 @@ def export_onnx(
     if output.suffix.lower() != ".onnx":
         raise InputError(f"the output's name must end in .onnx; got {output}")
 
-    loaded = load_checkpoint(checkpoint, family, names, cfg, trust_checkpoint)
+    loaded = load_checkpoint(checkpoint, family, names, cfg, trust_checkpoint, set)
     model = loaded.model
+    given: dict[str, Any] = {
+        "conf": None if conf is None else float(conf),
+        "max_det": max_det,
+        "multi_label": multi_label,
+        "agnostic": agnostic,
+        "max_candidates": max_candidates,
+    }
     settings = replace(
-        _with_iou(model.nms, iou, agnostic),
-        conf=float(conf),
-        max_det=max_det,
-        multi_label=model.nms.multi_label if multi_label is None else multi_label,
-        agnostic=agnostic,
-        max_candidates=max_candidates,
+        _with_iou(model.nms, iou, bool(agnostic)), **{name: value for name, value in given.items() if value is not None}
     )
     usual: NmsForm = "static" if settings.rule != "iou" else "onnx" if target == "cpu" else "plugin"
     form = usual if nms == "auto" else nms
@@ -119,10 +122,13 @@ def export_onnx(
         origin=Origin(loaded.file, loaded.sha256, loaded.weights, __version__, str(torch.__version__)),
         target=target,
         minimal_padding=is_tight,
+        overrides=loaded.overrides,
+        assumptions=tuple(guess for guess in model.assumptions if guess.key != "size" or size is None),
+        reference=model.reference,
     )
     log.info("Loaded %s with %d classes from %s (%s)", loaded.family, model.classes, loaded.file, loaded.weights)
-    for assumption in model.assumptions:
-        log.info("Assuming %s", assumption)
+    for assumption in metadata.assumptions:
+        log.info("Assuming %s", assumption.describe())
 
     photos = None if calib is None else Photos.find(Path(calib), metadata)
     network, quantization = lower_precision(trace_network(model, metadata), model, metadata, photos, budget)
@@ -131,7 +137,7 @@ def export_onnx(
     # INT8's ranges were fitted to the photos, and need not suit a generated picture.
     probes = photos.probes(2) if photos else None
     check_export(exported, model, metadata, probes)
-    log.info("Checked the network, decode and NMS against PyTorch")
+    log.info("Checked the network, decode and NMS against %s", REFERENCES[model.reference])
     write_together({output: exported.SerializeToString()})
     return metadata
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from detbake.core.errors import InputError
+from detbake.core.metadata import Assumption
 from detbake.core.spec import Preprocess
 from detbake.models.checkpoint import Checkpoint
 from detbake.models.codings import CenterSize
@@ -25,7 +26,9 @@ _PREPROCESS = Preprocess(
     std=(0.289, 0.274, 0.278),
     interpolation="warp",
 )
-_ASSUMPTION = "COCO's mean and std; weights trained as Pascal need --family centernet-pascal"
+_ASSUMPTION = Assumption(
+    "family", "COCO's mean and std", "--family centernet-pascal, or --set mean=B,G,R and std=B,G,R"
+)
 
 
 def is_centernet(checkpoint: Checkpoint) -> bool:

@@ -1,13 +1,14 @@
 """Finding the weights, and what was recorded about them, among all that a training run saves."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from detbake.core.errors import InputError
+from detbake.models.overrides import Overrides
 from detbake.models.saved import SavedModule, is_module
 
 # In order of preference: averaged weights are the ones that training validated.
@@ -35,6 +36,7 @@ class Checkpoint:
     """The training config, if the user gave it."""
     published: str | None = None
     """torchvision's name for the model, if these are its own weights."""
+    overrides: Overrides = field(default_factory=Overrides)
 
     def has(self, place: str) -> bool:
         """Whether a tensor has this name, or lies below it."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from detbake.core.errors import InputError
 from detbake.core.files import open_input
+from detbake.core.metadata import Assumption
 from detbake.core.spec import MAX_SIDE, NmsSettings, Preprocess
 from detbake.models.codings import AnchorBoxes, CenterSize
 from detbake.models.darknet_cfg import Section, read_cfg
@@ -67,9 +68,10 @@ def load(weights: Path, cfg: Path) -> Model:
     branches, decoder = (_v1_head if last.kind == "detection" else _anchor_heads)(description, heads, classes)
 
     is_padded = description.net.whole("letter_box", int(last.kind == "region"))
-    assumption = (
-        f"that pictures are {'padded' if is_padded else 'stretched'} to the input, which depends on the Darknet that "
-        f"trained it; for the other way, put letter_box={1 - is_padded} under [net]"
+    assumption = Assumption(
+        "placement",
+        f"that images are {'padded' if is_padded else 'stretched'}, which depends on the Darknet that trained it",
+        f"--set placement={'stretch' if is_padded else 'center'}, or letter_box={1 - is_padded} under [net]",
     )
     is_fixed = any(layer.section.kind in ("connected", "conn", "local") for layer in layers)
     is_sure = last.kind == "detection" or "letter_box" in description.net.options

@@ -1,7 +1,7 @@
 """From a checkpoint's path to a model that is known to run."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,6 +23,7 @@ from detbake.models.decode import GridDecoder
 from detbake.models.families import FAMILIES, choose_family
 from detbake.models.hubs import Located, locate
 from detbake.models.model import LoadedCheckpoint, Model
+from detbake.models.overrides import Overrides
 from detbake.models.pdparams import read_pdparams
 from detbake.models.unpickle import unpickle, unpickle_trusted
 
@@ -35,20 +36,33 @@ def load_checkpoint(
     names: Sequence[str] | None = None,
     cfg: PathLike | None = None,
     trust: bool = False,
+    overrides: Mapping[str, Any] | None = None,
 ) -> LoadedCheckpoint:
     """`names` replaces the checkpoint's class names. With neither, each class is named by its number."""
+    given = Overrides(overrides)
     if isinstance(source, CustomModel):
-        return _named(_load_custom(source), names)
+        return _named(_settled(_load_custom(source), given, family), names)
     if family not in (None, _DARKNET, *FAMILIES):
         raise InputError(f"unknown family {family!r}; choose from {', '.join(sorted([_DARKNET, *FAMILIES]))}")
     located = locate(source)
     path = located.path
     with _blaming(path):
-        loaded = _load_file(located, family, None if cfg is None else locate(cfg).path, trust, names is None)
+        loaded = _load_file(located, family, None if cfg is None else locate(cfg).path, trust, names is None, given)
+        loaded = _settled(loaded, given, family)
         _try_out(loaded.model)
         return _named(
             replace(loaded, file=path.name, sha256=file_sha256(path)), located.names if names is None else names
         )
+
+
+def _settled(loaded: LoadedCheckpoint, overrides: Overrides, family: str | None) -> LoadedCheckpoint:
+    """Apply the overrides that every family takes, and drop the guesses that the user has answered."""
+    model = loaded.model
+    preprocess = overrides.take_preprocess(model.preprocess)
+    overrides.require_all_taken(loaded.family)
+    answered = [*overrides.texts, *(["family"] if family else [])]
+    guesses = tuple(guess for guess in model.assumptions if guess.key not in answered)
+    return replace(loaded, model=replace(model, preprocess=preprocess, assumptions=guesses), overrides=overrides.texts)
 
 
 @contextmanager
@@ -64,7 +78,9 @@ def _blaming(path: Path) -> Iterator[None]:
         raise InputError(f"{path} does not describe a usable model: {error}") from error
 
 
-def _load_file(located: Located, family: str | None, cfg: Path | None, trust: bool, named: bool) -> LoadedCheckpoint:
+def _load_file(
+    located: Located, family: str | None, cfg: Path | None, trust: bool, named: bool, overrides: Overrides
+) -> LoadedCheckpoint:
     path, suffix = located.path, located.path.suffix.lower()
     if suffix == ".weights" or family == _DARKNET:
         if family not in (None, _DARKNET):
@@ -81,6 +97,7 @@ def _load_file(located: Located, family: str | None, cfg: Path | None, trust: bo
         checkpoint = replace(
             read_checkpoint((unpickle_trusted if trust else unpickle)(path)), published=located.published
         )
+    checkpoint = replace(checkpoint, overrides=overrides)
     family = choose_family(checkpoint, family)
     model = FAMILIES[family].load(checkpoint)
     if not model.fixed_size:
@@ -94,6 +111,7 @@ def _load_custom(source: CustomModel) -> LoadedCheckpoint:
     model, digest = custom.load(source), hashlib.sha256()
     for tensor in model.network.requires_grad_(False).state_dict().values():
         digest.update(tensor.numpy().tobytes())
+    model = replace(model, reference="own_code" if source.decode else "own_network")
     return LoadedCheckpoint(model, _CUSTOM, "a module", (), type(source.network).__name__, digest.hexdigest())
 
 

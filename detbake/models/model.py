@@ -1,10 +1,11 @@
 """What every family's loader returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
 from torch import nn
 
+from detbake.core.metadata import Assumption, ReferenceKind
 from detbake.core.spec import NmsSettings, Preprocess, Size
 from detbake.models.decode import Decoder, GridDecoder
 
@@ -22,17 +23,19 @@ class Model:
     classes: int
     preprocess: Preprocess
     nms: NmsSettings
-    """The IoU threshold and labels per box of the family's own predictor."""
+    """Those that the file records, or else the family's. Each holds unless the user gives its option."""
     size: Size
     """The input size to use when neither the checkpoint nor the user gives one."""
     stride: int
     """Both sides of the input must be multiples of this."""
-    assumptions: tuple[str, ...] = ()
-    """What the checkpoint could not tell, for the user to see."""
+    assumptions: tuple[Assumption, ...] = ()
+    """What the checkpoint could not tell. Loading drops those that the user's options settle."""
     fixed_size: str | None = None
     """Why `size` is the only one that it takes, if it is."""
     graph: gs.Graph | None = None
     """The network in ONNX, where it came that way. `network` then only serves as its reference."""
+    reference: ReferenceKind = "rebuild"
+    """What `network` and `decoder` are, or were shown to equal."""
 
     @property
     def grid(self) -> GridDecoder:
@@ -50,3 +53,5 @@ class LoadedCheckpoint:
     class_names: tuple[str, ...]
     file: str = ""
     sha256: str = ""
+    overrides: dict[str, str] = field(default_factory=dict)
+    """The `--set` values that it was loaded with."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from detbake.core.errors import InputError
+from detbake.core.metadata import Assumption
 from detbake.core.spec import NmsSettings
 from detbake.models.checkpoint import Checkpoint
 from detbake.models.codings import AnchorBoxes
@@ -69,7 +70,7 @@ def load(checkpoint: Checkpoint, v2: bool) -> Model:
         nms=_suppression(config),
         size=config.size(640 if v2 else 608 if levels == 3 else 512),
         stride=32,
-        assumptions=() if checkpoint.cfg else ("the stock config's anchors; if yours differ, give it with --cfg",),
+        assumptions=() if checkpoint.cfg else (Assumption("cfg", "the stock config's anchors", "--cfg FILE"),),
     )
 
 

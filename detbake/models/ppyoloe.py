@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from detbake.core.errors import InputError
+from detbake.core.metadata import Assumption
 from detbake.core.spec import NmsSettings
 from detbake.models.checkpoint import Checkpoint
 from detbake.models.codings import Distances
@@ -55,10 +56,8 @@ def load(checkpoint: Checkpoint, plus: bool) -> Model:
         heads=[in_head.head(head, level, len(bins), classes) for level in range(len(strides))],
     )
     state.require_all_used()
-    assumptions = (
-        [] if plus else ["ImageNet normalisation; PP-YOLOE+ weights without alphas need --family ppyoloe-plus"]
-    )
-    assumptions += ["the stock config's size and Swish; if yours differ, give it with --cfg"]
+    assumptions = [] if plus else [Assumption("family", "PP-YOLOE's ImageNet normalisation", "--family ppyoloe-plus")]
+    assumptions += [Assumption("cfg", "the stock config's size and Swish", "--cfg FILE")]
     return Model(
         network=network,
         decoder=GridDecoder(

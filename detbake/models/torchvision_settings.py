@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from detbake.core.errors import InputError
+from detbake.core.metadata import Assumption
 from detbake.models.checkpoint import Checkpoint
 from detbake.models.layers import Wired
 
@@ -18,10 +19,10 @@ def recorded_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return {name: value for owner in owners for name, value in vars(owner.record).items()}
 
 
-def assumptions(checkpoint: Checkpoint) -> tuple[str, ...]:
+def assumptions(checkpoint: Checkpoint) -> tuple[Assumption, ...]:
     if checkpoint.module or checkpoint.published:
         return ()
-    return ("torchvision's default anchors and normalisation, which a state dict does not record",)
+    return (Assumption("anchors", "torchvision's default anchors and normalisation", "torch.save(model, path)"),)
 
 
 def apply_recorded_layers(network: nn.Module, checkpoint: Checkpoint) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from detbake.core.metadata import Assumption
 from detbake.core.spec import NmsSettings, Preprocess
 from detbake.models.checkpoint import Checkpoint
 from detbake.models.codings import CenterSize
@@ -40,7 +41,7 @@ def load(checkpoint: Checkpoint, legacy: bool) -> Model:
 
 
 def describe(network: nn.Module, strides: tuple[int, ...], classes: int, legacy: bool) -> Model:
-    assumption = "BGR input from 0 to 255; weights from before YOLOX 0.1.1 need --family yolox-legacy"
+    assumption = Assumption("family", "BGR input from 0 to 255, as since YOLOX 0.1.1", "--family yolox-legacy")
     return Model(
         network=network,
         decoder=GridDecoder(strides, unit_anchors(strides), CenterSize(), OBJECTNESS),

@@ -64,7 +64,7 @@ def test_loading_is_strict(change, message, recorded_model, tmp_path):
 
 def test_normalisation_is_stated_or_told(recorded_model, tmp_path):
     path = recorded_model("ppyoloe")
-    assert "--family ppyoloe-plus" in load_checkpoint(path).model.assumptions[0]
+    assert "--family ppyoloe-plus" in load_checkpoint(path).model.assumptions[0].flag
     assert load_checkpoint(path, "ppyoloe-plus").model.preprocess.mean == (0, 0, 0)
     (tmp_path / "a.yml").write_text("TestReader:\n  sample_transforms:\n  - NormalizeImage: {norm_type: none}\n")
     loaded = load_checkpoint(path, cfg=tmp_path / "a.yml")
