@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from detbake.cli.options import CfgOption, FamilyOption, SetOption, TrustOption, parse_set
+from detbake.cli.overwrite import OverwriteOption
 from detbake.cli.summary import describe_artifact
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
@@ -53,6 +54,7 @@ def export(
     target: Annotated[
         ExportTarget, Option(help="cpu is much faster on onnxruntime, and cannot be built.")
     ] = "tensorrt",
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Export a checkpoint to one checked ONNX file, from pixels to final boxes.
 
@@ -94,6 +96,7 @@ def export(
         nms=nms,
         input=input,
         target=target,
+        overwrite=overwrite,
     )
     if is_engine(output):
         metadata = build_engine(onnx, output)

@@ -11,9 +11,11 @@ import onnx
 import torch
 
 from detbake import __version__
+from detbake.core import output_kinds
 from detbake.core.errors import InputError
-from detbake.core.files import PathLike, require_writable, write_together
+from detbake.core.files import PathLike
 from detbake.core.metadata import REFERENCES, Metadata, Origin
+from detbake.core.outputs import check_outputs, write_together
 from detbake.core.spec import (
     DEFAULT_MIN_AGREEMENT,
     MAX_BATCH,
@@ -71,6 +73,7 @@ def export_onnx(
     nms: NmsChoice = "auto",
     input: InputType = "uint8",
     target: ExportTarget = "tensorrt",
+    overwrite: bool = False,
 ) -> Metadata:
     """Export a checkpoint to one ONNX file that goes from pixels to final boxes, and return its metadata.
 
@@ -84,7 +87,8 @@ def export_onnx(
     _check_target(target, precision, nms)
     if batch != "dynamic":
         require_count('batch, unless it is "dynamic",', batch, MAX_BATCH)
-    require_writable(output, *(Path(file) for file in (checkpoint, names, cfg) if isinstance(file, str | os.PathLike)))
+    inputs = [Path(file) for file in (checkpoint, names, cfg) if isinstance(file, str | os.PathLike)]
+    check_outputs([(output, output_kinds.ONNX)], inputs, overwrite)
     if isinstance(names, str | os.PathLike):
         names = read_names(locate(names).path)
     if output.suffix.lower() != ".onnx":
