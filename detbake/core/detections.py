@@ -1,7 +1,7 @@
 """What was found in one picture."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ class Detections:
     frame: int | None = None
     """In a video: its number from 0, and the seconds since the first."""
     timestamp: float | None = None
+    truncated: bool = False
+    """True if the image filled `--max-det`, so that it may hold more objects than these."""
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -35,19 +37,28 @@ class Detections:
     def above(self, conf: float) -> "Detections":
         """Those that score at least `conf`. As no box suppresses a better one, this equals NMS at that threshold."""
         count = np.count_nonzero(self.scores >= np.float32(conf))
-        columns = (self.boxes[:count], self.scores[:count], self.class_ids[:count], self.class_names[:count])
-        return Detections(*columns, self.width, self.height, self.source, self.frame, self.timestamp)
+        if count == len(self):
+            return self
+        columns = {name: getattr(self, name)[:count] for name in ("boxes", "scores", "class_ids", "class_names")}
+        return replace(self, **columns, truncated=False)
 
     @classmethod
     def from_outputs(
-        cls, outputs: Sequence[np.ndarray], row: int, at: Placement, names: Sequence[str], source: str | None = None
+        cls,
+        outputs: Sequence[np.ndarray],
+        row: int,
+        at: Placement,
+        names: Sequence[str],
+        source: str | None = None,
+        max_det: int | None = None,
     ) -> "Detections":
         """One picture's row of a graph's four outputs, moved into the picture's own pixels."""
         counts, boxes, scores, classes = (output[row] for output in outputs)
         count, (height, width) = counts[0], at.original
         class_ids = classes[:count].copy()
         class_names = [names[class_id] for class_id in class_ids.tolist()]
-        return cls(at.restore(boxes[:count]), scores[:count].copy(), class_ids, class_names, width, height, source)
+        columns = (at.restore(boxes[:count]), scores[:count].copy(), class_ids, class_names)
+        return cls(*columns, width, height, source, truncated=bool(count == max_det))
 
     def to_dict(self) -> dict[str, Any]:
         """The record that `predict --jsonl` writes."""
@@ -60,4 +71,5 @@ class Detections:
             "scores": self.scores.astype(float).round(6).tolist(),
             "class_ids": self.class_ids.tolist(),
             "class_names": self.class_names,
+            **({"truncated": True} if self.truncated else {}),
         }
