@@ -26,8 +26,9 @@ class Detections:
     source: str | None = None
     """The file's path; None for a picture that was given in memory."""
     frame: int | None = None
-    """In a video: its number from 0, and the seconds since the first."""
+    """The number, from 0, of a video's frame or of a page in a file that has several."""
     timestamp: float | None = None
+    """In a video, the seconds since its first frame."""
     truncated: bool = False
     """True if the image filled `--max-det`, so that it may hold more objects than these."""
 
@@ -64,7 +65,8 @@ class Detections:
         """The record that `predict --jsonl` writes."""
         return {
             "source": self.source,
-            **({} if self.timestamp is None else {"frame": self.frame, "timestamp": round(self.timestamp, 6)}),
+            **({} if self.frame is None else {"frame": self.frame}),
+            **({} if self.timestamp is None else {"timestamp": round(self.timestamp, 6)}),
             "width": self.width,
             "height": self.height,
             "boxes": self.boxes.astype(float).round(3).tolist(),

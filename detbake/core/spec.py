@@ -34,8 +34,17 @@ SERVED_OUTPUTS = ("num_dets", "boxes", "scores", "class_ids", "class_names", "im
 THRESHOLD_NAME = "decode/threshold"
 """In a graph that selects cells by their score, and so has a K that varies: the float32 score that they must reach."""
 
-MAX_CANDIDATES = 3840
+REJECTED = -1.0
+"""A score below every threshold."""
+MAX_TOP_K = 3840
 """The largest K that TensorRT's TopK accepts."""
+DEFAULT_MAX_DET = 300
+DEFAULT_CANDIDATES = 3840
+"""The box-class pairs that NMS sees for the default `max_det`, and the fewest that it sees unless told."""
+MAX_DETECTIONS = 30_000
+MAX_CANDIDATES = MAX_DETECTIONS * DEFAULT_CANDIDATES // DEFAULT_MAX_DET
+MAX_MATRIX_CANDIDATES = 2 * DEFAULT_CANDIDATES
+"""Matrix NMS cannot work in passes, so its memory grows with the square of its candidates."""
 DEFAULT_MIN_AGREEMENT = 90.0
 MAX_SIDE = 8192
 MAX_BATCH = 1024
@@ -132,7 +141,7 @@ class NmsSettings:
 
     conf: float = 0.25
     iou: float = 0.45
-    max_det: int = 300
+    max_det: int = DEFAULT_MAX_DET
     multi_label: bool = False
     agnostic: bool = False
     max_candidates: int | None = None
@@ -149,9 +158,9 @@ class NmsSettings:
         require_score("conf", self.conf)
         if not 0 < self.iou <= 1:
             raise InputError(f"iou must be above 0 and at most 1; got {self.iou}")
-        require_count("max_det", self.max_det, MAX_CANDIDATES)
+        require_count("max_det", self.max_det, MAX_DETECTIONS)
         if self.max_candidates is not None:
-            require_count("max_candidates", self.max_candidates, MAX_CANDIDATES)
+            require_count("max_candidates", self.max_candidates, self._most_candidates)
 
     def describe(self) -> str:
         labels = "multi-label" if self.multi_label else "best class"
@@ -172,16 +181,18 @@ class NmsSettings:
         """What `form` can do of this: the plugin and ONNX's operator know plain IoU only."""
         return replace(self, rule="iou") if form in ("plugin", "onnx") else self
 
-    def candidate_cap(self, form: NmsForm) -> int:
+    def candidate_cap(self, form: NmsForm | None = None) -> int:
+        """How many of an image's best box-class pairs enter NMS. By default that grows with `max_det`."""
         if self.max_candidates:
             return self.max_candidates
         if self.rule == "none":
             return self.max_det
-        # The static form's cost grows with the square of its cap, so it gets the largest only where the
-        # settings invite many candidates.
-        if form == "static" and self.conf >= 0.1 and self.max_det <= 300:
-            return 1024
-        return MAX_CANDIDATES
+        in_proportion = self.max_det * DEFAULT_CANDIDATES // DEFAULT_MAX_DET
+        return min(max(DEFAULT_CANDIDATES, in_proportion), self._most_candidates)
+
+    @property
+    def _most_candidates(self) -> int:
+        return MAX_MATRIX_CANDIDATES if self.rule == "matrix" else MAX_CANDIDATES
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def assemble(network: gs.Graph, model: Model, metadata: Metadata) -> onnx.ModelP
     graph.outputs = list(candidates.values())
     if metadata.target == "cpu":
         vectorise_mish(graph)
-    attach_nms(graph, metadata.nms_form, metadata.nms)
+    attach_nms(graph, metadata.nms_form, metadata.nms, fixed_shapes=metadata.target != "cpu")
     return to_onnx(graph, metadata)
 
 

@@ -127,11 +127,14 @@ def check_nms(exported: onnx.ModelProto, boxes: np.ndarray, scores: np.ndarray, 
     graph = gs.import_onnx(exported)
     tensors = graph.tensors()
     graph.inputs = [tensors[name] for name in CANDIDATE_NAMES]
+    batch = min(len(boxes), 2)  # NMS treats every image alike, and the static form takes 0.3 GB for each
+    for tensor in (*graph.inputs, *graph.outputs):
+        tensor.shape = [batch, *tensor.shape[1:]]
     for tensor in graph.inputs:
         tensor.inputs.clear()
-    crowd = _crowd(boxes.shape, scores.shape, metadata)
+    crowd = _crowd(boxes[:batch].shape, scores[:batch].shape, metadata)
     got = cpu_session(to_onnx(graph).SerializeToString()).run(None, dict(zip(CANDIDATE_NAMES, crowd, strict=True)))
-    expected = efficient_nms(*crowd, metadata.nms, metadata.nms.candidate_cap(metadata.nms_form))
+    expected = efficient_nms(*crowd, metadata.nms, metadata.nms.candidate_cap())
     for name, ours, theirs in zip(OUTPUT_NAMES, got, expected, strict=True):
         if not np.array_equal(ours, theirs):
             raise StageError("NMS", f"{name} differs from the reference")
@@ -147,7 +150,7 @@ def _crowd(
     boxes, scores = np.zeros(box_shape, np.float32), np.zeros(score_shape, np.float32) - 1
     corners = np.arange(count)[:, None] % 10 * 400 + np.array([0, 0, 100, 100])
     jitter = rng.uniform(-45, 45, (batch, count, 4)) * rng.uniform(0, 1, (batch, count, 1))
-    boxes[:, :count] = corners + jitter
+    boxes[:, :count] = corners + np.round(jitter * 8) / 8  # eighths of a pixel stay exact when classes are moved apart
     labels = min(classes, 2)
     scores[:, :count, -labels:] = rng.uniform(metadata.nms.conf - 0.2, 1.1, (batch, count, labels)).clip(max=1)
     return boxes, scores

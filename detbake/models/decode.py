@@ -11,12 +11,12 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from detbake.core.spec import REJECTED
 from detbake.models.codings import BoxCoding
 from detbake.models.scores import CLASS, ScoreRule
 
 Anchors = tuple[tuple[tuple[float, float], ...], ...]
 """For each level, each anchor's width and height in pixels. An anchor-free level has one: its unit of length."""
-_REJECTED = -1.0
 
 
 class Decoder(Protocol):
@@ -257,13 +257,13 @@ def _best_cells(rank: Tensor, count: int, any_size: bool) -> tuple[Tensor, Tenso
     if not any_size:
         return rank.topk(min(count, int(rank.shape[1]))).indices, None
     # TensorRT wants a constant K that never exceeds the axis, so the axis is padded instead.
-    best, cells = torch.nn.functional.pad(rank, (0, count), value=_REJECTED).topk(count)
-    is_cell = best > _REJECTED / 2
+    best, cells = torch.nn.functional.pad(rank, (0, count), value=REJECTED).topk(count)
+    is_cell = best > REJECTED / 2
     return cells * is_cell, is_cell
 
 
 def _only(scores: Tensor, is_cell: Tensor | None) -> Tensor:
-    return scores if is_cell is None else torch.where(is_cell[..., None], scores, _REJECTED)
+    return scores if is_cell is None else torch.where(is_cell[..., None], scores, REJECTED)
 
 
 def _gather(values: Tensor, cells: Tensor) -> Tensor:
@@ -277,5 +277,5 @@ def _keep_best(scores: Tensor, count: int | None, per_class: bool, any_length: b
     rivals = scores.transpose(1, 2) if per_class else scores.flatten(1)[:, None]
     if count is None or (not any_length and int(rivals.shape[2]) <= count):
         return scores
-    rivals = torch.nn.functional.pad(rivals, (0, count), value=_REJECTED) if any_length else rivals
-    return torch.where(scores >= rivals.topk(count).values[:, None, :, -1], scores, _REJECTED)
+    rivals = torch.nn.functional.pad(rivals, (0, count), value=REJECTED) if any_length else rivals
+    return torch.where(scores >= rivals.topk(count).values[:, None, :, -1], scores, REJECTED)

@@ -53,10 +53,15 @@ def read_artifact(path: Path) -> tuple[onnx.ModelProto, Metadata]:
 
 
 def with_nms(
-    model: onnx.ModelProto, metadata: Metadata, form: NmsForm, settings: NmsSettings
+    model: onnx.ModelProto, metadata: Metadata, form: NmsForm, settings: NmsSettings, for_onnxruntime: bool = False
 ) -> tuple[onnx.ModelProto, Metadata]:
-    """The same detector with another NMS."""
+    """The same detector with another NMS.
+
+    With `for_onnxruntime`, the static form compares only the candidates that reach the threshold. That gives the same
+    results far sooner there, since onnxruntime would write every step of all the comparisons to memory.
+    """
     settings = settle_rule(form, settings)
     graph, changed = gs.import_onnx(model), replace(metadata, nms_form=form, nms=settings)
-    attach_nms(graph, form, settings)
+    is_trimmed = metadata.target == "cpu" or (for_onnxruntime and form == "static")
+    attach_nms(graph, form, settings, fixed_shapes=not is_trimmed)
     return to_onnx(graph, changed), changed

@@ -1,31 +1,23 @@
 """Ending a graph with NMS, in any form, in place of whatever followed its candidates."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
 from detbake.core.errors import InputError
-from detbake.core.spec import CANDIDATE_NAMES, THRESHOLD_NAME, NmsForm, NmsSettings, output_layouts
+from detbake.core.spec import CANDIDATE_NAMES, MAX_TOP_K, THRESHOLD_NAME, NmsForm, NmsSettings, output_layouts
 from detbake.plugins.builder import Builder
-from detbake.plugins.onnx_form import onnx_nms
-from detbake.plugins.pairs import (
-    Pairs,
-    all_class_pairs,
-    best_class_pairs,
-    best_pairs,
-    counted_rows,
-    live_count,
-    mask_other_classes,
-    spread_scores,
-)
-from detbake.plugins.plugin_form import plugin_nms
+from detbake.plugins.pairs import counted_rows
+from detbake.plugins.passes import suppress
 from detbake.plugins.reference import LAST_PIXEL
-from detbake.plugins.static_form import static_nms
+from detbake.plugins.top_k import split_large_top_k
 
 log = logging.getLogger(__name__)
 
+INDICES_NAME = "det_indices"
 _RULE_NAMES = {"diou": "DIoU suppression", "matrix": "Matrix NMS"}
 
 
@@ -41,8 +33,35 @@ def settle_rule(form: NmsForm, settings: NmsSettings) -> NmsSettings:
     return settled
 
 
-def attach_nms(graph: gs.Graph, form: NmsForm, settings: NmsSettings) -> None:
-    """The graph must hold `boxes` [B, K, 4] and `scores` [B, K, C], with C known. K may vary in a batch of one."""
+def require_room(form: NmsForm, settings: NmsSettings, fixed_shapes: bool) -> None:
+    """Refuse more detections or candidates than NMS in passes can carry, before any long work."""
+    if form == "none" or (form == "onnx" and not fixed_shapes):
+        return
+    most = replace(settings, max_det=MAX_TOP_K, max_candidates=None, rule="iou").candidate_cap()
+    if settings.max_det > MAX_TOP_K or settings.candidate_cap() > most:
+        raise InputError(
+            f"TensorRT and the static form of NMS take at most --max-det {MAX_TOP_K} and --max-candidates {most}; "
+            "for more, export with --target cpu --nms onnx"
+        )
+
+
+def attach_nms(
+    graph: gs.Graph, form: NmsForm, settings: NmsSettings, *, fixed_shapes: bool = True, indexed: bool = False
+) -> None:
+    """End `graph` with NMS, in place of whatever followed its candidates.
+
+    Args:
+        graph: Holds `boxes` [B, K, 4] and `scores` [B, K, C], with C known. It is changed in place.
+        form: "none" makes the candidates the outputs.
+        settings: As `settle_rule` gives them for this form.
+        fixed_shapes: Whether TensorRT must be able to build it. If not, only the candidates that reach the threshold
+            are ranked, and K may vary.
+        indexed: Adds the output `det_indices`, int32 [B, max_det], with each survivor's row among the candidates.
+
+    Raises:
+        InputError: The graph has no candidates, or the settings are past the form's limits.
+    """
+    require_room(form, settings, fixed_shapes)
     tensors = graph.tensors()
     for name in CANDIDATE_NAMES:
         if name not in tensors or not tensors[name].shape:
@@ -50,41 +69,23 @@ def attach_nms(graph: gs.Graph, form: NmsForm, settings: NmsSettings) -> None:
     graph.outputs = boxes, scores = [tensors[name] for name in CANDIDATE_NAMES]
     graph.functions, graph.import_domains = [], [onnx.helper.make_opsetid("", graph.opset)]
     graph.cleanup()
+    if fixed_shapes:
+        split_large_top_k(Builder(graph, "decode/rank"))
     if form == "none":
         return
 
     if THRESHOLD_NAME in tensors:
         tensors[THRESHOLD_NAME].values = np.array([settings.conf], np.float32)
-    b, most = Builder(graph, "nms"), settings.candidate_cap(form)
-    batch, cells, classes = scores.shape
-    cells = cells if isinstance(cells, int) else None
+    b, rows = Builder(graph, "nms"), settings.max_det
     if settings.inclusive:
         boxes = b.op("Add", boxes, LAST_PIXEL[None, None])
-    suppress = plugin_nms if form == "plugin" else onnx_nms
-    if cells and cells <= most and form != "static" and not settings.multi_label:  # nothing to rank
-        outputs = suppress(b, boxes, mask_other_classes(b, scores, classes), cells, settings)
-    else:
-        pairs = _ranked_pairs(b, boxes, scores, cells, settings, most)
-        if form == "static":
-            outputs = static_nms(b, pairs, settings)
-        else:
-            outputs = suppress(b, pairs.boxes, spread_scores(b, pairs, classes), pairs.count, settings)
-
-    rows = settings.max_det
+    outputs = suppress(b, boxes, scores, form, settings, fixed_shapes, indexed)
     if settings.inclusive:
         is_counted = b.op("Unsqueeze", counted_rows(b, outputs[0], rows), [2])
         outputs[1] = b.op("Where", is_counted, b.op("Sub", outputs[1], LAST_PIXEL[None, None]), 0.0)
-    for output, (name, (shape, dtype)) in zip(outputs, output_layouts(batch, rows).items(), strict=True):
+    if fixed_shapes:
+        split_large_top_k(b)
+    layouts = output_layouts(scores.shape[0], rows) | {INDICES_NAME: ((scores.shape[0], rows), "int32")}
+    for output, (name, (shape, dtype)) in zip(outputs, layouts.items(), strict=False):
         output.name, output.dtype, output.shape = name, np.dtype(dtype), list(shape)
     graph.outputs = outputs
-
-
-def _ranked_pairs(
-    b: Builder, boxes: gs.Tensor, scores: gs.Tensor, cells: int | None, settings: NmsSettings, most: int
-) -> Pairs:
-    """Where the number of `cells` varies, only the pairs that reach the threshold are taken."""
-    if settings.multi_label:
-        cap = most if cells else live_count(b, scores, settings, most)
-        return all_class_pairs(b, boxes, scores, cells, scores.shape[2], cap)
-    pairs = best_class_pairs(b, boxes, scores, cells)
-    return best_pairs(b, pairs, most if cells else live_count(b, pairs.scores, settings, most))

@@ -1,87 +1,111 @@
 """What all three forms share: ranking box-class pairs before suppression, and writing the outputs after it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from detbake.core.spec import NmsSettings
+from detbake.core.spec import REJECTED, NmsSettings
 from detbake.plugins.builder import Builder
-
-REJECTED = -1.0
-"""A score below every threshold."""
 
 
 @dataclass(frozen=True)
 class Pairs:
+    """Box-class pairs, as tensors of a graph. One that is suppressed, or that only fills a row, scores REJECTED."""
+
     boxes: gs.Tensor
     """float32 [B, count, 4]"""
     scores: gs.Tensor
     """float32 [B, count]"""
     classes: gs.Tensor
     """int32 [B, count]"""
+    indices: gs.Tensor | None
+    """int32 [B, count]: the candidate that each box is. None where nothing asks for it."""
     count: int | None
-    """None where it depends on the picture."""
+    """None where it depends on the image."""
+
+    def columns(self) -> Iterator[gs.Tensor]:
+        """Every tensor, in the order of the fields."""
+        return (tensor for tensor in (self.boxes, self.scores, self.classes, self.indices) if tensor is not None)
+
+    @classmethod
+    def of(cls, columns: list[gs.Tensor], count: int | None) -> "Pairs":
+        """The inverse of `columns`."""
+        return cls(columns[0], columns[1], columns[2], columns[3] if len(columns) > 3 else None, count)
 
 
-def best_class_pairs(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, cells: int | None) -> Pairs:
-    """From boxes [B, cells, 4] and scores [B, cells, C], in their own order."""
+def best_class_pairs(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, count: int | None, indexed: bool) -> Pairs:
+    """Each of `boxes` [B, count, 4] with the best of its `scores` [B, count, C], in the same order."""
     classes = b.cast(b.op("ArgMax", scores, axis=2, keepdims=0), np.int32)
-    return Pairs(boxes, b.op("ReduceMax", scores, [2], keepdims=0), classes, cells)
+    indices = positions(b, classes, count) if indexed else None
+    return Pairs(boxes, b.op("ReduceMax", scores, [2], keepdims=0), classes, indices, count)
 
 
 def all_class_pairs(
-    b: Builder, boxes: gs.Tensor, scores: gs.Tensor, cells: int | None, classes: int, cap: int | gs.Tensor
+    b: Builder, boxes: gs.Tensor, scores: gs.Tensor, classes: int, cap: int | gs.Tensor, indexed: bool
 ) -> Pairs:
-    """The `cap` best of every box with every class, best first."""
-    count = _at_most(cap, cells and cells * classes)
-    best, flat = b.top(b.op("Reshape", scores, [0, -1]), count or cap)
-    cell = b.op("Div", flat, classes)
-    class_ids = b.cast(b.op("Sub", flat, b.op("Mul", cell, classes)), np.int32)
-    return Pairs(_gather_boxes(b, boxes, cell), best, class_ids, count)
+    """The `cap` best of every box with every class, best first. There must be at least that many."""
+    best, flat = b.top(b.op("Reshape", scores, [0, -1]), cap)
+    rows = b.op("Div", flat, classes)
+    class_ids = b.cast(b.op("Sub", flat, b.op("Mul", rows, classes)), np.int32)
+    indices = b.cast(rows, np.int32) if indexed else None
+    return Pairs(gather_rows(b, boxes, rows, (4,)), best, class_ids, indices, cap if isinstance(cap, int) else None)
 
 
-def live_count(b: Builder, scores: gs.Tensor, settings: NmsSettings, cap: int) -> gs.Tensor:
-    """int64 [1]: how many of one picture's `scores` reach the threshold, kept from 1 to `cap`."""
-    live = b.op("ReduceSum", b.cast(b.op("GreaterOrEqual", scores, float(settings.conf)), np.int64), keepdims=0)
-    return b.op("Min", b.op("Max", live, [1]), [cap])
-
-
-def _at_most(cap: int | gs.Tensor, available: int | None) -> int | None:
-    """A `cap` that is a tensor is known to fit."""
-    return min(cap, available) if isinstance(cap, int) and available else None
+def live_count(b: Builder, scores: gs.Tensor, threshold: float, cap: int) -> gs.Tensor:
+    """int64 [1]: the most `scores` [B, ...] of one image that reach the threshold, kept from 1 to `cap`."""
+    is_live = b.cast(b.op("GreaterOrEqual", b.op("Flatten", scores), float(threshold)), np.int32)
+    live = b.op("ReduceMax", b.op("ReduceSum", is_live, [1]), [0], keepdims=0)
+    return b.cast(b.op("Clip", live, np.int32(1), np.int32(cap)), np.int64)
 
 
 def best_pairs(b: Builder, pairs: Pairs, cap: int | gs.Tensor) -> Pairs:
-    """The `cap` best, best first."""
-    count = _at_most(cap, pairs.count)
-    best, rows = b.top(pairs.scores, count or cap)
-    return Pairs(_gather_boxes(b, pairs.boxes, rows), best, b.op("GatherElements", pairs.classes, rows, axis=1), count)
+    """The `cap` best, best first. There must be at least that many."""
+    best, rows = b.top(pairs.scores, cap)
+    return take_pairs(b, pairs, rows, cap if isinstance(cap, int) else None, best)
 
 
-def spread_scores(b: Builder, pairs: Pairs, classes: int) -> gs.Tensor:
-    """[B, count, C] with one live score a row. The plugin ranks every class of a row, so the others must be masked."""
-    is_own = b.op("Equal", b.op("Unsqueeze", pairs.classes, [2]), np.arange(classes, dtype=np.int32).reshape(1, 1, -1))
-    return b.op("Where", is_own, b.op("Unsqueeze", pairs.scores, [2]), REJECTED)
+def take_pairs(b: Builder, pairs: Pairs, rows: gs.Tensor, count: int | None, scores: gs.Tensor | None = None) -> Pairs:
+    """The pairs at `rows` [B, count], with their own scores unless others are given."""
+    own, *labels = (b.op("GatherElements", column, rows, axis=1) for column in list(pairs.columns())[1:])
+    return Pairs.of([gather_rows(b, pairs.boxes, rows, (4,)), own if scores is None else scores, *labels], count)
 
 
-def mask_other_classes(b: Builder, scores: gs.Tensor, classes: int) -> gs.Tensor:
-    """What `spread_scores` makes of `best_class_pairs`, in fewer steps."""
-    is_best = b.op("Equal", b.op("ArgMax", scores, axis=2), np.arange(classes).reshape(1, 1, -1))
-    return b.op("Where", is_best, scores, REJECTED)
+def best_survivors(b: Builder, pairs: Pairs, count: int) -> Pairs:
+    """Exactly `count` pairs, best first, filled up where there are fewer."""
+    if spare := max(0, count - (pairs.count or 0)):
+        boxes, scores, *labels = pairs.columns()
+        padded = [b.op("Pad", boxes, [0, 0, 0, 0, spare, 0]), b.op("Pad", scores, [0, 0, 0, spare], REJECTED)]
+        pairs = Pairs.of(padded + [b.op("Pad", column, [0, 0, 0, spare]) for column in labels], None)
+    return best_pairs(b, pairs, count)
 
 
-def write_outputs(b: Builder, survivors: Pairs, settings: NmsSettings) -> list[gs.Tensor]:
-    """The four outputs, from pairs whose suppressed members score REJECTED."""
-    if spare := max(0, settings.max_det - (survivors.count or 0)):
-        survivors = Pairs(
-            boxes=b.op("Pad", survivors.boxes, [0, 0, 0, 0, spare, 0]),
-            scores=b.op("Pad", survivors.scores, [0, 0, 0, spare], REJECTED),
-            classes=b.op("Pad", survivors.classes, [0, 0, 0, spare]),
-            count=settings.max_det,
-        )
-    best = best_pairs(b, survivors, settings.max_det)
-    return keep_rows(b, best, b.op("GreaterOrEqual", best.scores, float(settings.conf)))
+def slice_pairs(b: Builder, pairs: Pairs, start: int, stop: int) -> Pairs:
+    """The pairs from `start` to `stop`, as far as there are any."""
+    columns = [b.op("Slice", column, [start], [stop], [1]) for column in pairs.columns()]
+    return Pairs.of(columns, pairs.count and min(stop, pairs.count) - start)
+
+
+def join_pairs(b: Builder, first: Pairs, second: Pairs) -> Pairs:
+    """All of `first`, and then all of `second`."""
+    columns = [b.op("Concat", *parts, axis=1) for parts in zip(first.columns(), second.columns(), strict=True)]
+    return Pairs.of(columns, first.count and second.count and first.count + second.count)
+
+
+def positions(b: Builder, classes: gs.Tensor, count: int | None) -> gs.Tensor:
+    """int32 [B, count], counting from 0 along each row of `classes`."""
+    # Adding a zero that depends on the data keeps builders from storing all comparisons of these as a constant.
+    zeros = b.op("Min", classes, np.int32(0))
+    if count is None:
+        return b.op("CumSum", b.op("Add", zeros, np.int32(1)), 1, exclusive=1)
+    return b.op("Add", zeros, np.arange(count, dtype=np.int32)[None])
+
+
+def gather_rows(b: Builder, values: gs.Tensor, rows: gs.Tensor, shape: tuple[int, ...]) -> gs.Tensor:
+    """[B, M, *shape] from `values` [B, K, *shape] and `rows` [B, M]."""
+    spread = b.op("Expand", b.op("Unsqueeze", rows, list(range(2, 2 + len(shape)))), [1, 1, *shape]) if shape else rows
+    return b.op("GatherElements", values, spread, axis=1)
 
 
 def counted_rows(b: Builder, count: gs.Tensor, rows: int) -> gs.Tensor:
@@ -89,15 +113,13 @@ def counted_rows(b: Builder, count: gs.Tensor, rows: int) -> gs.Tensor:
     return b.op("Less", np.arange(rows, dtype=np.int32)[None], count)
 
 
-def keep_rows(b: Builder, rows: Pairs, is_kept: gs.Tensor) -> list[gs.Tensor]:
-    """Count the rows that bool [B, M] `is_kept` marks, and zero the rest."""
+def write_outputs(b: Builder, survivors: Pairs, settings: NmsSettings) -> list[gs.Tensor]:
+    """The count of the `survivors` that reach the threshold, and then their columns with every other row zeroed."""
+    is_kept = b.op("GreaterOrEqual", survivors.scores, float(settings.conf))
+    boxes, scores, *labels = survivors.columns()
     return [
         b.op("ReduceSum", b.cast(is_kept, np.int32), [1]),
-        b.op("Where", b.op("Unsqueeze", is_kept, [2]), rows.boxes, 0.0),
-        b.op("Where", is_kept, rows.scores, 0.0),
-        b.op("Where", is_kept, rows.classes, np.int32(0)),
+        b.op("Where", b.op("Unsqueeze", is_kept, [2]), boxes, 0.0),
+        b.op("Where", is_kept, scores, 0.0),
+        *(b.op("Where", is_kept, column, np.int32(0)) for column in labels),
     ]
-
-
-def _gather_boxes(b: Builder, boxes: gs.Tensor, rows: gs.Tensor) -> gs.Tensor:
-    return b.op("GatherElements", boxes, b.op("Expand", b.op("Unsqueeze", rows, [2]), [1, 1, 4]), axis=1)

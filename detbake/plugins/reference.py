@@ -21,7 +21,7 @@ def efficient_nms(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, 
     kept_scores, kept_classes = np.zeros(rows, np.float32), np.zeros(rows, np.int32)
     for image, (image_boxes, image_scores) in enumerate(zip(boxes, scores, strict=True)):
         cells, classes = ranked_pairs(image_scores, settings, cap)
-        grown, ordered, groups = _contest(image_boxes[cells], classes, settings)
+        grown, ordered, groups = _boxes_and_groups(image_boxes[cells], classes, settings)
         final = image_scores[cells, classes]
         if settings.rule == "matrix":
             final = final * _decay(ordered, groups, settings.inclusive)
@@ -35,21 +35,27 @@ def efficient_nms(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, 
     return counts, kept_boxes, kept_scores, kept_classes
 
 
-def rounds_needed(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, cap: int, most: int) -> int:
-    """How many rounds the static form takes to settle one image's `boxes` [N, 4] and `scores` [N, C], up to `most`."""
+def static_demand(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, cap: int, most: int) -> tuple[int, int]:
+    """What one image's `boxes` [N, 4] and `scores` [N, C] ask of the static form.
+
+    Returns:
+        The rounds that it takes to settle them, counted up to `most`, and how many are undecided after two.
+    """
     cells, classes = ranked_pairs(scores, settings, cap)
-    _, ordered, groups = _contest(boxes[cells], classes, settings)
+    _, ordered, groups = _boxes_and_groups(boxes[cells], classes, settings)
     overlaps = overlap(ordered, ordered, settings) >= np.float32(settings.iou)
     better, worse = np.nonzero(np.triu(overlaps & (groups[:, None] == groups), 1))
-    keep = np.ones(len(cells), bool)
+    keep, undecided = np.ones(len(cells), bool), 0
     for rounds in range(most):
         keep, before = np.bincount(worse[keep[better]], minlength=len(keep)) == 0, keep
         if np.array_equal(keep, before):
-            return rounds
-    return most
+            return rounds, undecided
+        if rounds == 1:
+            undecided = int(np.count_nonzero(keep != before))
+    return most, undecided
 
 
-def _contest(boxes: np.ndarray, classes: np.ndarray, settings: NmsSettings) -> tuple[np.ndarray, ...]:
+def _boxes_and_groups(boxes: np.ndarray, classes: np.ndarray, settings: NmsSettings) -> tuple[np.ndarray, ...]:
     """The boxes as NMS sees them, the same with flipped corners put in order, and the group that each competes in."""
     grown = boxes + LAST_PIXEL * settings.inclusive
     return grown, np.sort(grown.reshape(-1, 2, 2), axis=1).reshape(-1, 4), classes * (not settings.agnostic)

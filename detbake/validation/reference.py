@@ -10,13 +10,14 @@ import torch
 from detbake.core.detections import Detections
 from detbake.core.metadata import Metadata
 from detbake.core.progress import track
-from detbake.core.spec import NmsForm
+from detbake.core.spec import DEFAULT_CANDIDATES, NmsForm, NmsSettings
 from detbake.images.prepare import fit, normalise
 from detbake.images.reading import read_picture
 from detbake.metrics.fidelity import FLOOR
 from detbake.models.model import Model
-from detbake.plugins.reference import efficient_nms, ranked_pairs, rounds_needed
-from detbake.plugins.static_form import DEPTH
+from detbake.plugins.passes import PAIRS_PER_PASS
+from detbake.plugins.reference import efficient_nms, ranked_pairs, static_demand
+from detbake.plugins.static_form import DEPTH, ROOM
 
 _MOST_PAIRS = 30_000
 """As in YOLOv5's and Ultralytics' own NMS."""
@@ -28,30 +29,37 @@ class Reference:
     """Down to the lowest scores."""
     candidates: list[int]
     """For each photo, the box-class pairs that reach the deployed threshold."""
-    is_deep: list[bool]
-    """Whether they form a chain that the static form cannot settle."""
+    static_limits: list[str | None]
+    """For each image, the limit of the static form that its overlaps exceed, if any."""
 
     def limits_exceeded(self, form: NmsForm, metadata: Metadata) -> dict[int, str]:
-        """By photo."""
-        cap, rule = metadata.nms.candidate_cap(form), metadata.nms.rule
+        """The limit that each image exceeds, by its index."""
+        cap, rule = metadata.nms.candidate_cap(), metadata.nms.rule
         capped = (n for n, count in enumerate(self.candidates) if count > cap and rule != "none")
-        deep = (n for n, is_deep in enumerate(self.is_deep) if is_deep and form == "static")
-        return dict.fromkeys(deep, f"depth of {DEPTH} overlaps") | dict.fromkeys(capped, f"cap of {cap} candidates")
+        static = {n: limit for n, limit in enumerate(self.static_limits) if limit and form == "static"}
+        return static | dict.fromkeys(capped, f"cap of {cap} candidates")
 
 
 @torch.no_grad()
 def run_reference(model: Model, metadata: Metadata, photos: Sequence[Path]) -> Reference:
     """At the size and NMS settings of `metadata`, and with the model's own preprocessing."""
     reference, nms = Reference([], [], []), metadata.nms
-    lowest = replace(nms, conf=min(nms.conf, FLOOR))
+    lowest, most = replace(nms, conf=min(nms.conf, FLOOR)), max(_MOST_PAIRS, nms.candidate_cap())
     for photo in track(photos, "Detecting in PyTorch"):
         canvas, at = fit(read_picture(photo), replace(metadata, preprocess=model.preprocess))
         heads = model.network(torch.from_numpy(normalise(canvas[None], model.preprocess)))
-        boxes, scores = (v.numpy() for v in model.decoder.decode_best(heads, canvas.shape[:2], _MOST_PAIRS, False))
-        cap = nms.candidate_cap("static")
-        outputs = efficient_nms(boxes, scores, lowest, _MOST_PAIRS if nms.rule != "matrix" else 2 * cap)
-        reference.found.append(Detections.from_outputs(outputs, 0, at, metadata.class_names, str(photo)))
-        reference.candidates.append(count := len(ranked_pairs(scores[0], nms, np.iinfo(np.int32).max)[0]))
-        may_chain = nms.rule in ("iou", "diou") and count > DEPTH
-        reference.is_deep.append(may_chain and rounds_needed(boxes[0], scores[0], nms, cap, DEPTH + 1) > DEPTH)
+        boxes, scores = (v.numpy() for v in model.decoder.decode_best(heads, canvas.shape[:2], most, False))
+        outputs = efficient_nms(boxes, scores, lowest, most if nms.rule != "matrix" else 2 * DEFAULT_CANDIDATES)
+        reference.found.append(Detections.from_outputs(outputs, 0, at, metadata.class_names, str(photo), nms.max_det))
+        reference.candidates.append(len(ranked_pairs(scores[0], nms, np.iinfo(np.int32).max)[0]))
+        reference.static_limits.append(_static_limit(boxes[0], scores[0], nms))
     return reference
+
+
+def _static_limit(boxes: np.ndarray, scores: np.ndarray, nms: NmsSettings) -> str | None:
+    if nms.rule not in ("iou", "diou"):
+        return None
+    rounds, undecided = static_demand(boxes, scores, nms, min(nms.candidate_cap(), PAIRS_PER_PASS), DEPTH + 1)
+    if undecided > ROOM:
+        return f"room for {ROOM} undecided boxes"
+    return f"depth of {DEPTH} overlaps" if rounds > DEPTH else None

@@ -2,25 +2,35 @@
 
 from dataclasses import replace
 
+import hypothesis
 import numpy as np
 import pytest
 import torch
 import torchvision
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
+from detbake.core.errors import InputError
 from detbake.core.spec import NmsSettings
-from detbake.plugins.reference import efficient_nms
-from detbake.plugins.static_form import DEPTH
-from tests.support.nms import run_form
+from detbake.plugins.reference import efficient_nms, static_demand
+from detbake.plugins.static_form import DEPTH, ROOM
+from tests.support.nms import nms_graph, run_form
 
 FORMS = ["plugin", "onnx", "static", "kernel"]
 each_form = pytest.mark.parametrize("form", FORMS)
 
 
-def agreed(form, settings, boxes, scores):
+def agreed(form, settings, boxes, scores, **options):
     boxes, scores = np.array(boxes, np.float32), np.array(scores, np.float32)
-    expected = efficient_nms(boxes, scores, settings, settings.candidate_cap(form))
-    for ours, theirs in zip(run_form(form, settings, boxes, scores), expected, strict=True):
+    expected = efficient_nms(boxes, scores, settings, settings.candidate_cap())
+    outputs = run_form(form, settings, boxes, scores, **options)
+    for ours, theirs in zip(outputs[:4], expected, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
+    if options.get("indexed"):
+        for image, [count] in enumerate(expected[0]):
+            cells, classes = outputs[4][image, :count], expected[3][image, :count]
+            np.testing.assert_array_equal(boxes[image, cells], expected[1][image, :count])
+            np.testing.assert_array_equal(scores[image, cells, classes], expected[2][image, :count])
     return expected
 
 
@@ -48,7 +58,7 @@ def test_the_reference_agrees_with_torchvision(seed):
 
 
 @each_form
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_batches(form, seed):
     rng = np.random.default_rng(seed)
     boxes, scores = crowd(rng, 3, int(rng.choice([1, 7, 60, 150])), int(rng.choice([1, 2, 5])))
@@ -68,6 +78,77 @@ def test_random_batches(form, seed):
     counts = agreed(form, settings, boxes, scores)[0]
     assert counts[2] > 0
     assert (counts[1] == 0) == (settings.conf > 0)
+
+
+@st.composite
+def candidates(draw):
+    """Coarse values make tied scores, empty and flipped boxes, and scores and overlaps exactly at the thresholds."""
+    shape = draw(st.integers(1, 2)), draw(st.integers(1, DEPTH))
+    boxes = draw(arrays(np.float32, (*shape, 4), elements=st.integers(-2, 6), fill=st.nothing()))
+    scores = draw(arrays(np.float32, (*shape, draw(st.integers(1, 5))), elements=st.integers(0, 8), fill=st.nothing()))
+    return boxes * 12.5, scores / 8
+
+
+any_settings = st.builds(
+    NmsSettings,
+    conf=st.sampled_from([0, 0.001, 0.25, 0.5]),
+    iou=st.sampled_from([0.125, 0.25, 0.5, 1]),
+    max_det=st.integers(1, 30),
+    multi_label=st.booleans(),
+    agnostic=st.booleans(),
+    max_candidates=st.none() | st.integers(1, 30),
+)
+
+
+@each_form
+@hypothesis.settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@hypothesis.given(candidates(), any_settings, st.booleans(), st.booleans(), st.sampled_from([None, "cells"]))
+def test_any_candidates(form, candidates, settings, indexed, trimmed, cells):
+    fixed_shapes = not trimmed or form in ("plugin", "kernel")
+    agreed(form, settings, *candidates, indexed=indexed, fixed_shapes=fixed_shapes, cells=cells)
+
+
+@each_form
+@pytest.mark.parametrize(("multi_label", "indexed"), [(False, False), (False, True), (True, False)])
+def test_a_larger_max_det_brings_room_in_proportion(form, multi_label, indexed):
+    """500 objects of 12 boxes each. The best boxes of the last objects rank behind all 5,000 that one pass takes."""
+    rng, objects = np.random.default_rng(0), np.arange(6000) // 12
+    corners = np.stack(np.divmod(objects, 25), axis=1) * 50 + rng.integers(0, 4, (6000, 2))
+    scores = np.zeros((6000, 2))
+    scores[np.arange(6000), objects % 2] = np.linspace(0.9, 0.3, 6000)
+    order, settings = rng.permutation(6000), NmsSettings(max_det=600, multi_label=multi_label)
+    boxes = np.concatenate([corners, corners + 40], axis=1)
+    assert agreed(form, settings, boxes[None, order], scores[None, order], indexed=indexed)[0] == 500
+
+
+def test_no_top_k_is_too_large_for_tensorrt():
+    graph = nms_graph("static", NmsSettings(max_det=1000, multi_label=True), 8400, 80).cleanup()
+    counts = [node.inputs[1].values.item() for node in graph.nodes if node.op == "TopK"]
+    assert max(counts) == 3840 and sum(counts) > 12_800
+
+
+def test_the_cpu_takes_more_detections_than_tensorrt():
+    settings, corners = NmsSettings(max_det=5000), np.stack(np.divmod(np.arange(4500), 70), axis=1) * 10
+    boxes, scores = np.concatenate([corners, corners + 8], axis=1)[None], np.linspace(0.9, 0.3, 4500).reshape(1, -1, 1)
+    assert agreed("onnx", settings, boxes, scores, fixed_shapes=False)[0] == 4500
+    with pytest.raises(InputError, match="--target cpu"):
+        nms_graph("plugin", settings, 4500, 1)
+
+
+@pytest.mark.parametrize("form", ["plugin", "onnx"])
+def test_the_operator_is_given_one_class(form):
+    """onnxruntime's CUDA provider waits for the GPU once for each."""
+    graph = nms_graph(form, NmsSettings(), 100, 80)
+    [node] = [n for g in (graph, *graph.functions) for n in g.nodes if n.op == "NonMaxSuppression"]
+    assert node.i(1).op == "Unsqueeze" and node.i(1).inputs[1].values.tolist() == [1]
+
+
+@pytest.mark.parametrize("form", ["plugin", "onnx"])
+def test_classes_stay_apart_beside_a_boundless_box(form):
+    boxes = [[[0, 0, 10, 10], [0, 0, 10, 10], [1, 0, 11, 10], [0, 0, 1e18, 1e18]]]
+    scores = np.zeros((1, 4, 1200))
+    scores[0, range(4), [0, 1199, 1199, 5]] = 0.9, 0.8, 0.7, 0.6
+    assert agreed(form, NmsSettings(), boxes, scores)[0] == 3
 
 
 @each_form
@@ -104,7 +185,7 @@ def test_more_candidates_than_the_cap(form, multi_label):
 
 
 @each_form
-@pytest.mark.parametrize("length", [2, 30, DEPTH])
+@pytest.mark.parametrize("length", [2, 3, DEPTH - 1, DEPTH])
 def test_chains_within_the_depth(form, length):
     assert agreed(form, NmsSettings(), *chain(length))[0] == (length + 1) // 2
 
@@ -114,6 +195,17 @@ def test_a_chain_beyond_the_depth_loses_nothing():
     exact = agreed("onnx", NmsSettings(), boxes, scores)[2]
     static = run_form("static", NmsSettings(), boxes, scores)[2]
     assert set(exact[0]) < set(static[0])
+
+
+def test_more_undecided_boxes_than_the_room_loses_nothing():
+    """Of each chain of four, two rounds leave the last two undecided."""
+    links, chains = chain(4), ROOM // 2 + 50
+    boxes = (links[0] + np.arange(chains).reshape(-1, 1, 1) * [0, 200, 0, 200]).reshape(1, -1, 4).astype(np.float32)
+    scores = np.linspace(0.9, 0.3, 4 * chains, dtype=np.float32).reshape(1, -1, 1)
+    settings = NmsSettings(max_det=2000)
+    assert static_demand(boxes[0], scores[0], settings, 3840, DEPTH) == (3, 2 * chains)
+    exact = agreed("onnx", settings, boxes, scores)[2]
+    assert set(exact[0]) < set(run_form("static", settings, boxes, scores)[2][0])
 
 
 OTHER_RULES = [
