@@ -24,7 +24,7 @@ def static_nms(boxes: Tensor, scores: Tensor, metadata: Metadata) -> list[Tensor
     """The static form's method, in torch. Boxes are [B, K, 4] and scores [B, K, C]."""
     settings, classes = metadata.nms, scores.shape[2]
     values, labels = (scores.flatten(1), None) if settings.multi_label else scores.max(2)
-    values, picks = values.topk(min(settings.candidate_cap("static"), values.shape[1]))
+    values, picks = values.topk(min(settings.candidate_cap(), values.shape[1]))
     cells, labels = (picks // classes, picks % classes) if labels is None else (picks, labels.gather(1, picks))
     boxes = boxes.take_along_dim(cells[..., None], 1)
     rivals = settings.agnostic | (labels[:, :, None] == labels[:, None])
@@ -57,7 +57,7 @@ class TorchNetwork:
             pixels = images.permute(0, 3, 1, 2).to(self.dtype) / rule.divisor
             pixels = pixels.flip(1) if rule.color == "bgr" else pixels
         heads = [head.float() for head in self.network(pixels.to(self.dtype))]
-        return self.decoder.decode_best(heads, pixels.shape[2:], self.metadata.nms.candidate_cap("static"), False)
+        return self.decoder.decode_best(heads, pixels.shape[2:], self.metadata.nms.candidate_cap(), False)
 
     def __call__(self, shape: tuple[int, ...]) -> "TorchBinding":
         example = torch.zeros(shape, dtype=torch.uint8 if self.metadata.input == "uint8" else torch.float32)
