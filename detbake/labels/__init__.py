@@ -1,1 +1,1 @@
-"""Labelled photos, as COCO, YOLO and Pascal VOC store them."""
+"""Labelled images, as COCO, YOLO and Pascal VOC store them."""

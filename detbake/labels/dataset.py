@@ -1,7 +1,9 @@
 """What every label format is read into."""
 
 import math
+import os
 import re
+import reprlib
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -13,11 +15,12 @@ import numpy as np
 
 from detbake.core.errors import InputError
 from detbake.core.spec import Size
+from detbake.labels.paths import absolute
 
 
 class Label(NamedTuple):
     box: tuple[float, float, float, float]
-    """Corners, in pixels or, where the picture says so, in fractions of its sides."""
+    """Corners, in pixels or, where the image says so, in fractions of its sides."""
     category: int
     """An index into the data set's names."""
     is_ignored: bool = False
@@ -27,7 +30,7 @@ class Label(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LabelledPicture:
+class LabelledImage:
     path: Path
     id: int | str
     labels: Sequence[Label]
@@ -36,7 +39,7 @@ class LabelledPicture:
     in_fractions: bool = False
 
     def boxes(self, size: Size) -> np.ndarray:
-        """float64 [N, 4] corners in pixels, given the picture's real `size`."""
+        """float64 [N, 4] corners in pixels, given the image's real `size`."""
         if self.size not in (None, size):
             raise InputError(
                 f"{self.path} is {size[1]} wide and {size[0]} high, but its labels were made for {self.size[1]} by "
@@ -54,18 +57,20 @@ class Dataset:
     names: Sequence[str]
     category_ids: Sequence[int | str]
     """The format's own, one for each name."""
-    pictures: Sequence[LabelledPicture]
+    images: Sequence[LabelledImage]
     label_files: Sequence[Path] = ()
     """Besides `source`."""
+    other_box_formats: Sequence[str] = ()
+    """For boxes that were read as COCO's x, y, width, height: the other formats that their numbers allow."""
 
     @property
     def files(self) -> list[Path]:
-        return [self.source, *self.label_files, *(picture.path for picture in self.pictures)]
+        return [self.source, *self.label_files, *(image.path for image in self.images)]
 
     def categories_for(self, model_names: Sequence[str]) -> np.ndarray:
         """For each of a model's classes, the category of the same name, or -1. Every labelled one must have a class."""
         keys = [_key(name) for name in self.names]
-        used = {label.category for picture in self.pictures for label in picture.labels}
+        used = {label.category for image in self.images for label in image.labels}
         if not used:
             raise InputError(f"{self.source} holds no labelled object")
         if twice := [key for key, count in Counter(keys[index] for index in used).items() if count > 1]:
@@ -84,12 +89,25 @@ class Dataset:
 def numbers(values: Any, count: int, place: str) -> list[float]:
     """`place` names the values in errors."""
     try:
-        result = [float(value) for value in values]
+        result = [float(value) for value in values] if isinstance(values, list) else []
         if len(result) == count and all(map(math.isfinite, result)):
             return result
     except (TypeError, ValueError, OverflowError):
         pass
-    raise InputError(f"{place}: expected {count} numbers; got {str(values)[:80]}")
+    raise InputError(f"{place}: expected {count} numbers; got {reprlib.repr(values)}")
+
+
+def image_ids(files: Sequence[Path]) -> Sequence[int | str]:
+    """Ids for a format that has none: each file's stem, as a number where it is one, as in COCO.
+
+    If two files would share an id, every id is the file's path from the folder that holds them all.
+    """
+    stems = [int(file.stem) if file.stem.isdecimal() else file.stem for file in files]
+    if len(set(stems)) == len(stems):
+        return stems
+    paths = [absolute(file) for file in files]
+    root = os.path.commonpath([path.parent for path in paths])
+    return [path.relative_to(root).as_posix() for path in paths]
 
 
 def _key(name: str) -> str:

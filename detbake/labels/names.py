@@ -1,14 +1,12 @@
 """Class names, from a checkpoint or from the user's file."""
 
-import json
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from detbake.core.errors import InputError
 from detbake.core.files import read_text
 from detbake.core.spec import MAX_CONFIG_BYTES
+from detbake.labels.parsing import read_yaml
 
 
 def read_names(path: Path) -> tuple[str, ...]:
@@ -18,16 +16,6 @@ def read_names(path: Path) -> tuple[str, ...]:
         return tuple(line for line in lines if line and not line.startswith("#"))
     contents = read_yaml(path)
     return ordered_names(contents.get("names", contents) if isinstance(contents, dict) else contents, path)
-
-
-def read_yaml(path: Path, loader: Any = yaml.BaseLoader) -> Any:
-    """Or JSON. By default YAML's values all stay text, so that a class named "no" or "010" stays that."""
-    text = read_text(path, MAX_CONFIG_BYTES)
-    try:
-        return json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, loader)
-    except (yaml.YAMLError, json.JSONDecodeError, RecursionError) as error:
-        reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise InputError(f"cannot parse {path}: {reason}") from error
 
 
 def ordered_names(names: Any, source: object) -> tuple[str, ...]:

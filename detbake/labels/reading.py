@@ -1,10 +1,12 @@
 """Telling the label formats apart."""
 
+import os
 from pathlib import Path
 
 from detbake.core.errors import InputError
 from detbake.labels.coco import read_coco
 from detbake.labels.dataset import Dataset
+from detbake.labels.paths import Finder
 from detbake.labels.voc import read_voc
 from detbake.labels.yolo import read_yolo
 
@@ -12,15 +14,26 @@ _READERS = {".json": read_coco, ".yaml": read_yolo, ".yml": read_yolo}
 
 
 def read_dataset(source: Path, images: Path | None = None) -> Dataset:
-    """`images` is the pictures' folder, where the labels do not lead to it."""
+    """Read labels in any format.
+
+    Args:
+        source: COCO's JSON, YOLO's data.yaml or its folder, or Pascal VOC's XML files.
+        images: The images' folder, where the labels do not lead to it.
+
+    Returns:
+        The images and their labels.
+
+    Raises:
+        InputError: A file is missing, damaged or ambiguous.
+    """
     for path in (source, images):
-        if path and not path.exists():
+        if path and not os.path.exists(path):  # noqa: PTH110 (Path raises for an overlong name)
             raise InputError(f"{path} does not exist")
-    if (source / "data.yaml").is_file():
-        source = source / "data.yaml"
-    dataset = _READERS.get(source.suffix.lower(), read_voc)(source, images)
-    if absent := [picture.path for picture in dataset.pictures if not picture.path.is_file()]:
+    source = Finder().first(source / "data.yaml", source / "data.yml") or source
+    reader = read_voc if source.is_dir() else _READERS.get(source.suffix.lower(), read_voc)
+    dataset = reader(source, images)
+    if absent := [image.path for image in dataset.images if not os.path.isfile(image.path)]:  # noqa: PTH113
         raise InputError(
-            f"{len(absent)} of the {len(dataset.pictures)} pictures of {source} are missing, as {absent[0]} is"
+            f"{len(absent)} of the {len(dataset.images)} images of {source} are missing, as {absent[0]} is"
         )
     return dataset

@@ -15,16 +15,16 @@ def contents(source, images=None):
     dataset = read_dataset(source, images)
     categories = dataset.categories_for(NAMES).tolist()
     return {
-        picture.path.name: sorted(
+        image.path.name: sorted(
             (categories.index(label.category), label.is_ignored, *np.round(box, 6))
-            for label, box in zip(picture.labels, picture.boxes(picture.size or sizes(picture)), strict=True)
+            for label, box in zip(image.labels, image.boxes(image.size or sizes(image)), strict=True)
         )
-        for picture in dataset.pictures
+        for image in dataset.images
     }
 
 
-def sizes(picture):
-    return [(256, 256), (300, 400), (500, 320)][int(picture.path.stem) % 3]
+def sizes(image):
+    return [(256, 256), (300, 400), (500, 320)][int(image.path.stem) % 3]
 
 
 def rewrite(folder, pattern, change):
@@ -85,7 +85,7 @@ def test_empty_and_missing_label_files_and_outlines(formats, root):
     found = contents(formats["yolo"])
     assert (found["00.png"], found["01.png"], found["03.png"]) == ([], [], [(0, False, 64, 64, 192, 256)])
     shutil.rmtree(root / "labels")
-    with pytest.raises(InputError, match="none of the 6 pictures"):
+    with pytest.raises(InputError, match="none of the 6 images"):
         read_dataset(formats["yolo"])
 
 
@@ -133,7 +133,7 @@ def test_the_challenges_own_voc_files_count_from_one_and_mark_difficult_objects(
             r"annotations\[\d\]: its image_id 77",
         ),
         ("coco", "val.json", lambda t: t.replace('"bbox"', '"box"'), r"annotations\[0\]: it has no bbox"),
-        ("coco", "val.json", lambda t: t.replace("05.png", "gone.png"), r"1 of the 6 pictures .* missing, as .*gone"),
+        ("coco", "val.json", lambda t: t.replace("05.png", "gone.png"), r"1 of the 6 images .* missing, as .*gone"),
         ("voc", "01.xml", lambda t: t[:-9], r"cannot parse .*01\.xml.*line \d+"),
         ("voc", "01.xml", lambda t: re.sub("<xmin>.*?<", "<xmin>a<", t), r"01\.xml, object 1, bndbox: expected 4"),
         ("voc", "01.xml", lambda t: re.sub("<xmin>.*?<", "<xmin>999<", t), "ends before it starts"),

@@ -36,3 +36,23 @@ def write_formats(folder, pictures, names):
     (folder / "val.json").write_text(json.dumps(coco, indent=1))
     (folder / "data.yaml").write_text(yaml.safe_dump({"val": "images/val", "names": list(names)[::-1]}))
     return {"coco": folder / "val.json", "yolo": folder / "data.yaml", "voc": folder / "Annotations"}
+
+
+BOX_FORMATS = {
+    "fractions": lambda x, y, w, h: [x, y, w, h],
+    "corners": lambda x, y, w, h: [x, y, x + w, y + h],
+    "corners in fractions": lambda x, y, w, h: [x, y, x + w, y + h],
+    "centres": lambda x, y, w, h: [x + w / 2, y + h / 2, w, h],
+    "centres in fractions": lambda x, y, w, h: [x + w / 2, y + h / 2, w, h],
+}
+
+
+def rewrite_coco_boxes(file, box_format, areas):
+    """As faulty converters write them. `areas` is "true", "none", or "product" for that of the last two numbers."""
+    contents = json.loads(file.read_text())
+    for record in contents["annotations"]:
+        image = contents["images"][record["image_id"]]
+        sides = (image["width"], image["height"]) * 2 if "fractions" in box_format else (1, 1, 1, 1)
+        box = [value / side for value, side in zip(BOX_FORMATS[box_format](*record["bbox"]), sides, strict=True)]
+        record.update(bbox=box, area={"true": record["area"], "none": None, "product": box[2] * box[3]}[areas])
+    file.write_text(json.dumps(contents))
