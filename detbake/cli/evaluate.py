@@ -1,5 +1,7 @@
 """`detbake eval`"""
 
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,8 +16,10 @@ from detbake.cli.options import (
     ReportOption,
     SizeOption,
 )
+from detbake.cli.overwrite import OverwriteOption
 from detbake.cli.terminal import print_fields, print_table
-from detbake.core.files import as_json, require_distinct, write_together
+from detbake.core.output_kinds import COCO_RESULTS, EVALUATION_JSON, EVALUATION_PAGE
+from detbake.core.outputs import as_json, check_outputs, write_together, writing
 
 if TYPE_CHECKING:
     from detbake.deploy.evaluation import Evaluation
@@ -24,18 +28,19 @@ if TYPE_CHECKING:
 def evaluate(
     artifact: Annotated[Path, Argument(help="An ONNX file or an engine.")],
     data: Annotated[Path, Option(help="COCO's JSON, YOLO's data.yaml, or a folder of Pascal VOC's XML files.")],
-    images: Annotated[Path | None, Option(help="The pictures' folder, if the labels do not lead to it.")] = None,
+    images: Annotated[Path | None, Option(help="The images' folder, if the labels do not lead to it.")] = None,
     names: Annotated[Path | None, Option(help="The model's classes, as the labels name them.")] = None,
     multi_label: LabelsOption = None,
     json_file: JsonOption = None,
     results: Annotated[Path | None, Option(help="Also write the detections as COCO results JSON.")] = None,
     report: ReportOption = None,
+    overwrite: OverwriteOption = False,
     size: SizeOption = None,
     batch: BatchOption = None,
     device: DeviceOption = "auto",
     metadata: MetadataOption = None,
 ) -> None:
-    """Measure COCO mAP on labelled photos, and suggest a threshold.
+    """Measure COCO mAP on labelled images, and suggest a threshold.
 
     \b
     detbake eval best.onnx --data data.yaml
@@ -47,7 +52,7 @@ def evaluate(
 
     dataset = read_dataset(data, images)
     inputs = [artifact, sidecar_of(artifact), names, metadata, *dataset.files]
-    require_distinct([json_file, results, report], inputs)
+    check_outputs([(json_file, EVALUATION_JSON), (results, COCO_RESULTS), (report, EVALUATION_PAGE)], inputs, overwrite)
     result = evaluation.evaluate(
         artifact,
         dataset,
@@ -60,13 +65,26 @@ def evaluate(
     )
     _print(result)
     files = {json_file: as_json(result.to_dict())} if json_file else {}
-    if results:
-        files[results] = as_json(result.coco_results(), indent=None)
     if report:
         from detbake.report.pages import evaluation_page
 
         files[report] = evaluation_page(artifact, result)
-    write_together(files)
+    with ExitStack() as stack:
+        if results:
+            file = stack.enter_context(writing(results))
+            file.writelines(_results_json(result))
+            file.flush()
+        write_together(files)
+
+
+def _results_json(result: "Evaluation") -> Iterator[bytes]:
+    """A row at a time, since a large set has millions."""
+    from detbake.metrics.accuracy import coco_results
+
+    yield b"["
+    for number, row in enumerate(coco_results(result.dataset, result.found, result.categories)):
+        yield (b", " if number else b"") + as_json(row, indent=None)
+    yield b"]"
 
 
 def _print(result: "Evaluation") -> None:
@@ -88,3 +106,5 @@ def _print(result: "Evaluation") -> None:
             "best F1": best.describe() if best else "none, as no detection is right",
         }
     )
+    for note in accuracy.notes:
+        print(f"\n{note}")

@@ -12,10 +12,14 @@ from detbake.cli.options import (
     JsonOption,
     MetadataOption,
     ReportOption,
+    SetOption,
     TrustOption,
+    parse_set,
 )
+from detbake.cli.overwrite import OverwriteOption
 from detbake.cli.terminal import print_table
-from detbake.core.files import as_json, require_distinct, write_together
+from detbake.core.output_kinds import VALIDATION_JSON, VALIDATION_PAGE
+from detbake.core.outputs import as_json, check_outputs, write_together
 from detbake.core.spec import DEFAULT_MIN_AGREEMENT
 
 if TYPE_CHECKING:
@@ -31,6 +35,8 @@ def validate(
     min_agreement: Annotated[float, Option(help="The least that INT8 must reach.")] = DEFAULT_MIN_AGREEMENT,
     report: ReportOption = None,
     json_file: JsonOption = None,
+    overwrite: OverwriteOption = False,
+    overrides: SetOption = None,
     family: FamilyOption = None,
     cfg: CfgOption = None,
     trust_checkpoint: TrustOption = False,
@@ -51,7 +57,8 @@ def validate(
     dataset = read_dataset(data, images) if data else None
     photos = list_pictures(images) if images and not dataset else []
     inputs = [Path(checkpoint), *artifacts, *map(sidecar_of, artifacts), metadata, Path(cfg) if cfg else None]
-    require_distinct([report, json_file], [*inputs, *(dataset.files if dataset else photos)])
+    inputs += dataset.files if dataset else photos
+    check_outputs([(report, VALIDATION_PAGE), (json_file, VALIDATION_JSON)], inputs, overwrite)
     result = chain.validate(
         checkpoint,
         *artifacts,
@@ -59,6 +66,7 @@ def validate(
         data=dataset,
         layers=layers,
         min_agreement=min_agreement,
+        set=parse_set(overrides),
         family=family,
         cfg=cfg,
         trust_checkpoint=trust_checkpoint,

@@ -20,6 +20,7 @@ from detbake.labels.dataset import Dataset
 from detbake.labels.names import read_names
 from detbake.labels.reading import read_dataset
 from detbake.metrics.accuracy import Accuracy, coco_results, measure_accuracy
+from detbake.metrics.average_precision import COCO_CAP
 from detbake.metrics.fidelity import FLOOR
 
 FAIR_THRESHOLD = 0.01
@@ -38,9 +39,13 @@ class Evaluation:
 
     @property
     def protocol(self) -> str:
+        cap = self.accuracy.detection_cap
+        counted = f"the {cap} best detections for each class and image"
+        if cap is None:
+            counted = f"all detections, since an image has over {COCO_CAP} labels of one class"
         return (
-            f"COCO AP50-95 of the 100 best detections for each class and photo; {len(self.found)} photos, labelled in "
-            f"{self.dataset.description}; {self.metadata.precision}, {self.metadata.nms.describe()}"
+            f"COCO AP50-95 of {counted}; {len(self.found)} images, labelled in {self.dataset.description}; "
+            f"{self.metadata.precision}, {self.metadata.nms.describe()}"
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -50,7 +55,8 @@ class Evaluation:
         return figures | {"protocol": protocol | {"precision": self.metadata.precision, **asdict(self.metadata.nms)}}
 
     def coco_results(self) -> list[dict[str, Any]]:
-        return coco_results(self.dataset, self.found, self.categories)
+        """The detections in COCO's results format, under the ids of the labels."""
+        return list(coco_results(self.dataset, self.found, self.categories))
 
 
 def evaluate(
@@ -65,7 +71,25 @@ def evaluate(
     device: Device = "auto",
     metadata: PathLike | None = None,
 ) -> Evaluation:
-    """`data` is COCO's JSON, YOLO's data.yaml, or a folder of VOC's XML. The options are those of `detbake eval`."""
+    """Measure an artifact's COCO mAP on labelled images.
+
+    Args:
+        artifact: An ONNX file or an engine.
+        data: COCO's JSON, YOLO's data.yaml, or a folder of Pascal VOC's XML files.
+        images: The images' folder, if the labels do not lead to it.
+        names: The model's classes as the labels name them, or a file of them.
+        multi_label: Replaces the exported setting.
+        size: The input size, for a dynamic artifact.
+        batch: The batch size, for a dynamic artifact.
+        device: Where an ONNX file runs.
+        metadata: The JSON or ONNX file of an engine that trtexec built.
+
+    Returns:
+        The figures, the protocol and the detections.
+
+    Raises:
+        InputError: The labels, an image or the artifact cannot be used as given.
+    """
     dataset = data if isinstance(data, Dataset) else read_dataset(Path(data), None if images is None else Path(images))
     conf = FLOOR
     if is_engine(Path(artifact)):
@@ -74,9 +98,9 @@ def evaluate(
     options: dict[str, Any] = {"size": size, "batch": batch, "device": device, "metadata": metadata}
     with Detector(artifact, conf=conf, multi_label=multi_label, **options) as detector:
         categories = dataset.categories_for(_class_names(detector.metadata, names))
-        paths = [picture.path for picture in dataset.pictures]
+        paths = [image.path for image in dataset.images]
         found = list(track(detector.stream(paths), "Detecting", len(paths)))
-        accuracy = measure_accuracy(dataset, found, categories)
+        accuracy = measure_accuracy(dataset, found, categories, detector.metadata.nms.max_det)
         return Evaluation(accuracy, detector.metadata, detector.runtime, dataset, found, categories)
 
 

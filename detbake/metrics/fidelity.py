@@ -7,7 +7,8 @@ import numpy as np
 from detbake.core.detections import Detections
 from detbake.core.geometry import box_iou
 from detbake.core.metadata import Fidelity
-from detbake.metrics.average_precision import average_precision
+from detbake.metrics.average_precision import average_precision, detection_cap
+from detbake.metrics.matching import Matches, Truth, match_boxes
 
 FLOOR = 0.001
 """The score threshold at which both models must have been run."""
@@ -26,16 +27,17 @@ def deployed_threshold(conf: float) -> float:
 def measure_fidelity(reference: Sequence[Detections], found: Sequence[Detections], conf: float) -> Fidelity | None:
     """None if the reference finds nothing at the threshold, since then nothing can be shown."""
     conf = deployed_threshold(conf)
-    labels = [picture.above(min(conf, USUAL_THRESHOLD)) for picture in reference]
     pairs = np.concatenate([_paired_scores(r.above(conf), f) for r, f in zip(reference, found, strict=True)])
     if not len(pairs):
         return None
     matched = pairs[pairs[:, 1] > 0]
+    truths = [Truth.from_detections(image.above(min(conf, USUAL_THRESHOLD))) for image in reference]
+    matches, cap = list(map(match_boxes, truths, found)), detection_cap(truths)
     return Fidelity(
         photos=len(reference),
         detections=len(pairs),
-        agreement=round(100 * average_precision(labels, found), 2),
-        agreement_error=round(100 * _standard_error(labels, found), 2),
+        agreement=round(100 * average_precision(Matches.joined(matches), cap), 2),
+        agreement_error=round(100 * _standard_error(matches, cap), 2),
         score_drift=round(float(np.diff(matched).mean()), 4) if len(matched) else -1.0,
         recall=round(float((pairs[:, 1] >= conf).mean()), 4),
     )
@@ -58,10 +60,10 @@ def match(reference: Detections, found: Detections, min_iou: float = 0.5) -> np.
     # Clipping can leave a box without area, or two alike, so equal boxes overlap fully and scores break ties.
     is_equal = np.abs(reference.boxes[:, None] - found.boxes).max(axis=2) < 0.1
     overlaps = np.maximum(box_iou(reference.boxes, found.boxes), is_equal)
-    return pair_off((overlaps - 1e-3 * np.abs(reference.scores[:, None] - found.scores)) * same_class, min_iou)
+    return _pair_off((overlaps - 1e-3 * np.abs(reference.scores[:, None] - found.scores)) * same_class, min_iou)
 
 
-def pair_off(overlaps: np.ndarray, least: float) -> np.ndarray:
+def _pair_off(overlaps: np.ndarray, least: float) -> np.ndarray:
     """For each row in turn, the free column where it is highest, or -1 if that is under `least`."""
     partners, free = np.full(len(overlaps), -1), np.ones(overlaps.shape[1], bool)
     for index in np.flatnonzero((overlaps >= least).any(axis=1)):
@@ -76,9 +78,10 @@ def _paired_scores(reference: Detections, found: Detections) -> np.ndarray:
     return np.stack([reference.scores, np.pad(found.scores, (0, 1))[match(reference, found)]], axis=1)
 
 
-def _standard_error(labels: Sequence[Detections], found: Sequence[Detections]) -> float:
-    """By the jackknife: leave out one fold of the photos at a time."""
-    folds = min(_FOLDS, len(labels))
-    kept = ([index for index in range(len(labels)) if index % folds != fold] for fold in range(folds))
-    values = [average_precision([labels[i] for i in indices], [found[i] for i in indices]) for indices in kept]
+def _standard_error(images: Sequence[Matches], cap: int | None) -> float:
+    """By the jackknife: leave out one fold of the images at a time."""
+    if (folds := min(_FOLDS, len(images))) == 1:
+        return 0.0
+    kept = ((image for index, image in enumerate(images) if index % folds != fold) for fold in range(folds))
+    values = [average_precision(Matches.joined(part), cap) for part in kept]
     return float(np.sqrt((folds - 1) * np.var(values)))

@@ -1,6 +1,6 @@
 """`validate`: PyTorch, FP32 ONNX, FP16 or INT8 ONNX, engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -41,6 +41,7 @@ def validate(
     data: PathLike | Dataset | None = None,
     layers: bool = False,
     min_agreement: float = DEFAULT_MIN_AGREEMENT,
+    set: Mapping[str, Any] | None = None,
     family: str | None = None,
     cfg: PathLike | None = None,
     trust_checkpoint: bool = False,
@@ -56,11 +57,12 @@ def validate(
     folder = None if images is None or isinstance(images, list) else Path(images)
     dataset = data if data is None or isinstance(data, Dataset) else read_dataset(Path(data), folder)
     if dataset:
-        photos = [picture.path for picture in dataset.pictures]
+        photos = [picture.path for picture in dataset.images]
     else:
         photos = list(map(Path, images)) if isinstance(images, list) else list_pictures(Path(images or ""))
     links = sorted((_link(Path(artifact), metadata) for artifact in artifacts), key=_place_in_chain)
-    loaded = _load(checkpoint, family, links[0].metadata, cfg=cfg, trust=trust_checkpoint)
+    overrides = links[0].metadata.overrides_to_rebuild() | dict(set or {})
+    loaded = _load(checkpoint, family, links[0].metadata, cfg=cfg, trust=trust_checkpoint, overrides=overrides)
     chain = _Chain(loaded, photos, dataset, Int8Budget(min_agreement).min_agreement, device, metadata)
     for index, link in enumerate(links):
         chain.judge(link, links[:index], layers)
@@ -151,7 +153,8 @@ class _Chain:
         link.comparison = replace(compare(link.expected, link.found, metadata), fidelity=fidelity)
         if self.dataset and not slack:
             categories = self.dataset.categories_for(metadata.class_names)
-            link.accuracy = measure_accuracy(self.dataset, ours, categories)
+            link.accuracy = measure_accuracy(self.dataset, ours, categories, nms.max_det)
+            link.notes += link.accuracy.notes
             link.reference_accuracy = measure_accuracy(self.dataset, reference.found, categories)
 
         exceeded = reference.limits_exceeded(metadata.nms_form, metadata)

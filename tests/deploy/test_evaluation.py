@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from detbake import Detections, Detector, InputError, evaluate
-from detbake.labels.dataset import Dataset, Label, LabelledPicture
+from detbake.labels.dataset import Dataset, Label, LabelledImage
 from detbake.metrics.accuracy import measure_accuracy
 from tests.support.commands import run
+from tests.support.labels import rewrite_coco_boxes
 
 
 def test_the_baked_threshold_is_lowered_and_the_file_left_alone(exported, labelled_shapes):
@@ -54,7 +55,7 @@ def test_no_output_replaces_the_labels_or_another_output(exported, labelled_shap
 
 def accuracy_of(rows, tmp_path):
     labels = [Label((0, 0, 10, 10), 0), Label((20, 0, 30, 10), 0), Label((40, 0, 50, 10), 0)]
-    picture = LabelledPicture(tmp_path, 1, [*labels, Label((0, 50, 99, 99), 0, is_ignored=True)])
+    picture = LabelledImage(tmp_path, 1, [*labels, Label((0, 50, 99, 99), 0, is_ignored=True)])
     rows = np.array(rows, np.float32).reshape(-1, 5)
     found = Detections(rows[:, :4], rows[:, 4], np.zeros(len(rows), int), ["a"] * len(rows), 100, 100)
     return measure_accuracy(Dataset(tmp_path, "", ["a"], [1], [picture]), [found], np.array([0]))
@@ -77,3 +78,27 @@ def test_the_threshold_of_best_f1_by_hand(tmp_path):
 def test_no_detections_score_zero(tmp_path):
     accuracy = accuracy_of([], tmp_path)
     assert (accuracy.map, accuracy.map_large, accuracy.best_f1) == (0, None, None)
+
+
+@pytest.mark.parametrize("box_format", ["corners", "centres", "centres in fractions"])
+def test_the_detections_show_a_box_format_that_the_numbers_do_not(box_format, exported, labelled_shapes):
+    labels = labelled_shapes()["coco"]
+    rewrite_coco_boxes(labels, box_format, "none")
+    contents = json.loads(labels.read_text())
+    labels.write_text(json.dumps(contents | {"images": [image | {"width": 0} for image in contents["images"]]}))
+    with pytest.raises(InputError, match=rf"(seem to be|fit as) {box_format[:6]}"):
+        evaluate(exported(), labels)
+
+
+def test_outputs_replace_only_their_own_kind(exported, labelled_shapes, tmp_path):
+    labels = labelled_shapes()["coco"]
+    command = ["eval", exported(), "--data", labels, "--json", tmp_path / "a", "--results", tmp_path / "b"]
+    assert [run(*command, "--report", tmp_path / "c").exit_code for _ in range(2)] == [0, 0]
+    assert json.loads((tmp_path / "b").read_text()) == evaluate(exported(), labels).coco_results()
+    (tmp_path / "a").write_text("notes")
+    assert (run(*command).exit_code, (tmp_path / "a").read_text()) == (2, "notes")
+    assert run(*command, "--overwrite").exit_code == 0
+
+
+def test_a_limiting_max_det_is_named(exported, labelled_shapes):
+    assert "--max-det 1 limits mAP" in run("eval", exported(max_det=1), "--data", labelled_shapes()["yolo"]).stdout
