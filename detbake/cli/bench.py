@@ -9,8 +9,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from detbake.cli.options import BatchOption, DeviceOption, JsonOption, MetadataOption, SizeOption
+from detbake.cli.overwrite import OverwriteOption
 from detbake.cli.terminal import print_table
-from detbake.core.files import as_json, require_writable, write_together
+from detbake.core.output_kinds import BENCH_JSON
+from detbake.core.outputs import as_json, check_outputs, write_together
 
 _FULL_HD = (1080, 1920)
 
@@ -24,6 +26,7 @@ def bench(
     batch: BatchOption = None,
     device: DeviceOption = "auto",
     metadata: MetadataOption = None,
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Measure latency, stage by stage, and throughput.
 
@@ -40,8 +43,8 @@ def bench(
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="detbake-")))
         pictures = list_pictures(images) if images else write_samples(scratch, 4, _FULL_HD)
-        if json_file:
-            require_writable(json_file, *artifacts, *map(sidecar_of, artifacts), *pictures, metadata or scratch)
+        inputs = [*artifacts, *map(sidecar_of, artifacts), *pictures, metadata]
+        check_outputs([(json_file, BENCH_JSON)], inputs, overwrite)
         detectors = [
             stack.enter_context(
                 Detector(path, size=size, batch=batch, device=device, metadata=metadata if is_engine(path) else None)

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from detbake.cli.options import MetadataOption
+from detbake.cli.overwrite import OverwriteOption
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ def package(
     ] = "auto",
     instances: Annotated[int, Option(help="Processes that decode and scale pictures.")] = 2,
     metadata: MetadataOption = None,
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Write a Triton model repository, from encoded pictures to boxes, and print the command that serves it.
 
@@ -30,7 +32,9 @@ def package(
     """
     from detbake.serving.triton_repository import LAUNCHER, package_triton
 
-    name = package_triton(artifact, triton, name=name, backend=backend, instances=instances, metadata=metadata)
+    name = package_triton(
+        artifact, triton, name=name, backend=backend, instances=instances, metadata=metadata, overwrite=overwrite
+    )
     needs = "numpy opencv-python-headless pillow" + " onnxruntime" * (backend == "python")
     log.info("Wrote %s. The server's Python needs: pip install %s", triton / name, needs)
     log.info("It will answer at http://localhost:8000/%s and grpc://localhost:8001/%s once you run:", name, name)

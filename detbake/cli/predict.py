@@ -9,8 +9,9 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from detbake.cli.options import BatchOption, DeviceOption, MetadataOption, SizeOption
+from detbake.cli.overwrite import OverwriteOption
+from detbake.core.addresses import refuse_address
 from detbake.core.errors import DetbakeError, InputError
-from detbake.core.files import require_writable
 
 _RAY_ADDRESS = re.compile(r"local|auto|ray://.*|[\w.\[\]:-]+:\d+")
 
@@ -45,6 +46,7 @@ def predict(
     ] = None,
     parquet: Annotated[str | None, Option(metavar="DIR", help="With --ray, write Parquet files there.")] = None,
     per_gpu: Annotated[int, Option(min=1, help="With --ray, the actors that share one GPU.")] = 1,
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Detect objects in pictures and videos.
 
@@ -57,13 +59,16 @@ def predict(
     if ray is not None:
         if save or "://" in artifact or (jsonl is None) == (parquet is None) or str(jsonl) == "-":
             raise InputError("--ray takes an ONNX file or an engine, and writes either --jsonl FILE or --parquet DIR")
-        _on_ray(Path(artifact), sources, jsonl, parquet, ray, per_gpu, metadata, options)
+        refuse_address(artifact)
+        if "@" in ray:
+            raise InputError("the address of a Ray cluster may not hold a password")
+        _on_ray(Path(artifact), sources, jsonl, parquet, ray, per_gpu, metadata, overwrite, options)
     elif parquet is not None:
         raise InputError("--parquet needs --ray")
     else:
         from detbake.cli.predict_here import predict_here
 
-        predict_here(artifact, sources, jsonl, save, max_frames, options | {"metadata": metadata})
+        predict_here(artifact, sources, jsonl, save, max_frames, overwrite, options | {"metadata": metadata})
 
 
 def _on_ray(
@@ -74,6 +79,7 @@ def _on_ray(
     address: str,
     per_gpu: int,
     metadata: Path | None,
+    overwrite: bool,
     options: dict[str, Any],
 ) -> None:
     if find_spec("ray") is None:
@@ -81,9 +87,7 @@ def _on_ray(
     from detbake.serving.ledger import JsonLines, Parquet
     from detbake.serving.ray_data import predict_with_ray
 
-    if jsonl:
-        require_writable(jsonl, artifact)
-    ledger = JsonLines(jsonl) if jsonl else Parquet(str(parquet))
+    ledger = JsonLines(jsonl, overwrite) if jsonl else Parquet(str(parquet), overwrite)
     total, unreadable = predict_with_ray(artifact, sources, ledger, address, per_gpu, metadata, **options)
     if unreadable:
         raise InputError(

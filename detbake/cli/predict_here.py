@@ -4,23 +4,25 @@ import itertools
 import json
 import logging
 import signal
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
 from typer import Exit
 
 from detbake.cli.summary import describe_detections
+from detbake.core import output_kinds
 from detbake.core.detections import Detections
 from detbake.core.errors import InputError
-from detbake.core.files import replacing, require_distinct
+from detbake.core.output_kinds import OutputKind
+from detbake.core.outputs import check_outputs, is_stream, write_errors, writing
 from detbake.core.progress import track
-from detbake.deploy.detector import Detector
+from detbake.deploy.detector import Detector, warn_of_truncation
 from detbake.deploy.engine_files import sidecar_of
-from detbake.images.gallery import Gallery
+from detbake.images.gallery import ANNOTATED_IMAGE, Gallery
+from detbake.images.pages import split_pages
 from detbake.images.sources import list_pictures
 from detbake.video.sources import VideoSource, as_video
 
@@ -35,23 +37,32 @@ def predict_here(
     jsonl: Path | None,
     save: Path | None,
     max_frames: int | None,
+    overwrite: bool,
     options: dict[str, Any],
 ) -> None:
     videos = {source: video for source in sources if (video := as_video(source))}
-    listed = {source: list_pictures(Path(source)) for source in sources if source not in videos}
-    pictures = [path for source in sources for path in listed.get(source, ())]
-    gallery = Gallery(save, list(map(Path, listed)), pictures) if save and pictures else None
+    files = {source: _list_images(Path(source), save) for source in sources if source not in videos}
+    listed = {source: [image for path in paths for image in split_pages(path)] for source, paths in files.items()}
+    images = [image for source in sources for image in listed.get(source, ())]
+    gallery = Gallery(save, list(map(Path, listed)), images) if save and images else None
     saved = {source: save / f"{video.stem}.mp4" for source, video in videos.items() if save}
-    inputs = [Path(artifact), options["metadata"] or sidecar_of(Path(artifact)), *pictures]
-    require_distinct([jsonl, *saved.values()], [*inputs, *(Path(v.name) for v in videos.values() if not v.is_live)])
-    total, unreadable, stop = len(pictures) + len(videos), list[InputError](), threading.Event()
+    outputs: list[tuple[Path | None, OutputKind]] = [(None if str(jsonl) == "-" else jsonl, output_kinds.DETECTIONS)]
+    if gallery:
+        outputs += [(path, ANNOTATED_IMAGE) for path in gallery.paths]
+    if saved:
+        from detbake.video.writing import ANNOTATED_VIDEO  # FFmpeg is slow to import
+
+        outputs += [(path, ANNOTATED_VIDEO) for path in saved.values()]
+    inputs = [Path(artifact), options["metadata"] or sidecar_of(Path(artifact)), *(v.file for v in videos.values())]
+    check_outputs(outputs, itertools.chain(inputs, *files.values()), overwrite)
+    total, unreadable, stop = len(images) + len(videos), list[InputError](), threading.Event()
 
     def note(error: InputError) -> None:
         unreadable.append(error)
         if total > 1:
             log.error("%s", error)
 
-    def results(detector: Detector) -> Iterator[Detections]:
+    def results(detector: Detector) -> Generator[Detections, None, None]:
         for is_video, group in itertools.groupby(sources, videos.__contains__):
             if is_video:
                 from detbake.deploy.video import detect_video  # FFmpeg is slow to import
@@ -59,7 +70,12 @@ def predict_here(
                 for source in itertools.takewhile(lambda source: not stop.is_set(), group):
                     try:
                         yield from detect_video(
-                            detector, source, save=saved.get(source), max_frames=max_frames, stop=stop
+                            detector,
+                            source,
+                            save=saved.get(source),
+                            max_frames=max_frames,
+                            stop=stop,
+                            overwrite=overwrite,
                         )
                     except InputError as error:
                         note(error)
@@ -78,12 +94,25 @@ def predict_here(
         _writer(jsonl, list(videos.values())) as write,
     ):
         log.info("Running on %s", detector.runtime)
-        for found in results(detector):
-            write(found)
+        has_warned = False
+        with closing(results(detector)) as all_found:
+            for found in all_found:
+                write(found)
+                if found.truncated and not has_warned:
+                    has_warned = True
+                    warn_of_truncation(found.source, len(found))
     if unreadable:
         raise _summary(unreadable, total, bool(videos))
     if stop.is_set():
         raise Exit(_INTERRUPTED)
+
+
+def _list_images(source: Path, save: Path | None) -> list[Path]:
+    """`--save` may name a folder inside the source, and what an earlier run drew there is no input."""
+    images = list_pictures(source)
+    if save is None or source.resolve() not in (folder := save.resolve()).parents:
+        return images
+    return [path for path in images if not (folder in path.resolve().parents and ANNOTATED_IMAGE.recognises(path))]
 
 
 def _summary(unreadable: Sequence[InputError], total: int, has_videos: bool) -> InputError:
@@ -121,16 +150,31 @@ def _writer(path: Path | None, videos: Sequence[VideoSource]) -> Iterator[Callab
     if path is None:
         yield lambda found: print(describe_detections(found), flush=is_live)
         return
+    if str(path) == "-":
+        yield lambda found: print(json.dumps(found.to_dict()), flush=is_live)
+        return
     with ExitStack() as stack:
-        file: TextIO | None = sys.stdout if str(path) == "-" else None
+        file: BinaryIO | None = None
 
         def write(found: Detections) -> None:
             nonlocal file
             if file is None:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                target = path if is_live else stack.enter_context(replacing(path))
-                # A file name that is not valid UTF-8 comes out as JSON's own escapes.
-                file = stack.enter_context(target.open("w", encoding="utf-8", errors="backslashreplace"))
-            print(json.dumps(found.to_dict(), ensure_ascii=file is sys.stdout), file=file, flush=is_live)
+                file = stack.enter_context(_following(path) if is_live and not is_stream(path) else writing(path))
+            # A file name that is not valid UTF-8 comes out as JSON's own escapes.
+            file.write(f"{json.dumps(found.to_dict(), ensure_ascii=False)}\n".encode(errors="backslashreplace"))
+            if is_live:
+                file.flush()
 
         yield write
+    # These lines have replaced those of a --ray run, which must not go on from them.
+    if file and (settings := Path(f"{path}.run.json")).is_file() and output_kinds.RAY_SETTINGS.recognises(settings):
+        settings.unlink()
+
+
+@contextmanager
+def _following(path: Path) -> Iterator[BinaryIO]:
+    """A file that is written under its own name, so that another program can follow it."""
+    with write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            yield file

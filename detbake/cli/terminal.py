@@ -1,6 +1,8 @@
 """Results go to standard output; messages, progress and errors go to standard error."""
 
+import errno
 import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -33,10 +35,30 @@ def reported(debug: bool) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if debug:
             raise
-        log.error("this needs the module %s, which the light install leaves out; install detbake in full", error.name)
+        remedy = "which requirements-runtime.txt leaves out; install detbake in full"
+        log.error("this needs the module %s, %s", error.name, remedy)
         raise SystemExit(1) from None
     finally:
         log.removeHandler(handler)
+
+
+@contextmanager
+def reporting_full_disk() -> Iterator[None]:
+    """Standard output and temporary files can fill a disk too. What is still buffered fails only when it is flushed."""
+    try:
+        try:
+            yield
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE):
+            raise
+        if error.errno != errno.EPIPE:  # a reader such as `head` has all that it wants
+            place = error.filename or "standard output or a temporary file"
+            print(f"error: cannot write {place}: {error.strerror}", file=sys.stderr)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+        raise SystemExit(1) from None
 
 
 @contextmanager

@@ -3,20 +3,26 @@
 import hashlib
 import json
 import os
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
+from detbake.core.addresses import refuse_address
 from detbake.core.errors import InputError
 
 PathLike = str | os.PathLike[str]
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".weights", ".pdparams", ".safetensors")
+_CHECKPOINT_STARTS = (b"PK\3\4", b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
+"""PyTorch's zip archive, and a pickle."""
 
 
 def open_input(path: Path) -> BinaryIO:
     try:
         return path.open("rb")
     except OSError as error:
+        refuse_address(path)
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
@@ -38,6 +44,18 @@ def read_text(path: Path, most: int | None = None) -> str:
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
     return text
+
+
+def refuse_checkpoint(path: Path) -> None:
+    """Refuse a checkpoint that was given in place of an exported file, with the command that exports it."""
+    with open_input(path) as file:
+        is_checkpoint = path.suffix.lower() in _CHECKPOINT_SUFFIXES or file.read(4).startswith(_CHECKPOINT_STARTS)
+    if is_checkpoint:
+        output = f"{path.stem}{'-exported' if path.suffix.lower() == '.onnx' else ''}.onnx"
+        raise InputError(
+            f"{path} is a checkpoint, and an exported ONNX file or an engine is needed here. Export it first with: "
+            f"{shlex.join(['detbake', 'export', str(path), '-o', output])}"
+        )
 
 
 def file_sha256(path: Path) -> str:

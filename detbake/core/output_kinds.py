@@ -80,6 +80,7 @@ ENGINE_METADATA = json_with_keys("an engine's metadata", "version", "family", "c
 # TensorRT does not document the format, but Polygraphy and trtexec both leave a lock file beside a cache.
 TIMING_CACHE = OutputKind("a timing cache", lambda path: path.with_name(f"{path.name}.lock").exists())
 DETECTIONS = OutputKind("a file of detections", _is_detections)
+RAY_SETTINGS = json_with_keys("the settings of a --ray run", "sha256", "conf", "size")
 COCO_RESULTS = OutputKind("a file of COCO results", _is_coco_results)
 EVALUATION_JSON = json_with_keys("an evaluation's JSON", "map", "map50", "best_f1", "protocol")
 VALIDATION_JSON = json_with_keys("a validation's JSON", "passed", "verdict", "checkpoint", "links")

@@ -16,8 +16,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from detbake.core.addresses import refuse_address
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.output_kinds import OutputKind
+from detbake.core.signals import exiting_on_sigterm
 
 _MOST_LINKS = 40
 
@@ -40,6 +42,8 @@ def check_outputs(
     for path, kind in outputs:
         if path is None:
             continue
+        if re.match(r"\w\w+:/", str(path)):  # an option took the address that follows it for its own value
+            refuse_address(path)
         with write_errors(path, InputError):
             if path.is_dir():
                 raise InputError(f"the output {path} is a folder; name a file")
@@ -102,7 +106,7 @@ def writing(path: Path) -> Iterator[BinaryIO]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """`writing`, for a library that needs the name of a regular file: yield the path of a scratch file."""
-    with write_errors(path):
+    with write_errors(path), exiting_on_sigterm():
         if is_stream(path):
             with tempfile.TemporaryDirectory(prefix="detbake-") as folder:
                 yield (scratch := Path(folder, "output"))

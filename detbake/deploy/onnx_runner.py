@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime as ort
 
 from detbake.core.errors import DetbakeError, InputError
-from detbake.core.files import read_input
+from detbake.core.files import read_input, refuse_checkpoint
 from detbake.core.metadata import METADATA_KEY, Metadata
 from detbake.core.resources import usable_cores
 from detbake.core.spec import INPUT_NAME, Color, Device
@@ -31,6 +31,8 @@ class OnnxRunner:
     depth = 1
 
     def __init__(self, path: Path, device: Device, request: Request) -> None:
+        refuse_checkpoint(path)
+        self._path, self._device, self._request = path, device, request
         self._model = read_input(path)
         self._session, self.description = _open(self._model, path, device, request.threads)
         text = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
@@ -48,12 +50,34 @@ class OnnxRunner:
         self._twin: OnnxRunner | None = None
         self._lock = threading.Lock()
 
+    @property
+    def survives_fork(self) -> bool:
+        """Whether a forked child can have it `reopened`. CUDA cannot be used again there."""
+        return self._session is not None and runs_on_cpu(self._session)
+
+    def reopened(self, conf: float) -> "OnnxRunner":
+        """The same model, from memory, with a session and threads of its own and a threshold of `conf` or lower."""
+        runner = copy.copy(self)
+        runner._pool, runner._twin, runner._lock = None, None, threading.Lock()
+        runner.metadata, settings = Request(conf).settle(self.metadata)
+        if settings is not None:
+            import onnx
+
+            from detbake.plugins.artifact import with_nms
+
+            model = onnx.load_from_string(self._model)
+            model, runner.metadata = with_nms(model, self.metadata, self.metadata.nms_form, settings)
+            runner._model = model.SerializeToString()
+        runner._session, runner.description = _open(runner._model, self._path, self._device, self._request.threads)
+        return runner
+
     def prepare(self, picture: Picture, color: Color | None) -> Prepared:
         return Prepared(*fit(read_picture(picture, color), self._fitting))
 
     def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
         run = partial(self._run, [item.payload for item in batch])
-        return self._pool.submit(run).result if self._pool and self._session else run
+        with self._lock:  # `close` may be shutting the pool down
+            return partial(_result, self._pool.submit(run)) if self._pool and self._session else run
 
     def streaming(self) -> "OnnxRunner":
         """On the CPU, a picture for each core is faster than all cores on each: no layer waits for its slowest part."""
@@ -68,7 +92,8 @@ class OnnxRunner:
         return self._twin or self
 
     def close(self) -> None:
-        self._session, self._model = None, b""
+        with self._lock:
+            self._session, self._model = None, b""
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
         if self._twin:
@@ -83,6 +108,13 @@ class OnnxRunner:
         except Exception as error:  # onnxruntime's errors share no base class
             raise DetbakeError(f"{self.description} failed: {error}") from error
         return finish_outputs(outputs, metadata)
+
+
+def _result(future: Future[NmsOutputs]) -> NmsOutputs:
+    try:
+        return future.result()
+    except CancelledError:
+        raise DetbakeError("this Detector is closed") from None
 
 
 def _open(model: bytes, path: Path, device: Device, threads: int | None) -> tuple[ort.InferenceSession, str]:

@@ -30,6 +30,7 @@ class TritonRunner:
             raise InputError(
                 "a served model's address is http://HOST:PORT/NAME or grpc://HOST:PORT/NAME, or https or grpcs"
             )
+        self._address = address
         protocol, self._is_secure, self._server, self._model = match.groups()
         try:
             self._api: Any = importlib.import_module(f"tritonclient.{protocol}")
@@ -62,6 +63,15 @@ class TritonRunner:
 
     def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
         return lambda: batch[0].payload
+
+    @property
+    def survives_fork(self) -> bool:
+        """gRPC's own threads do not."""
+        return not self._is_grpc
+
+    def reopened(self, conf: float) -> "TritonRunner":
+        """The same served model, on connections of its own."""
+        return TritonRunner(self._address, Request(conf))
 
     def streaming(self) -> "TritonRunner":
         return self

@@ -1,44 +1,77 @@
-"""A folder of annotated pictures, in which none replaces an input or another of them."""
+"""A folder of annotated images, each marked as detbake's so that a later run may replace it."""
 
+import io
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from PIL import Image
+from PIL import ExifTags, Image
 
 from detbake.core.detections import Detections
-from detbake.core.errors import InputError
-from detbake.core.files import replacing, require_writable
+from detbake.core.output_kinds import ANNOTATED_MARK, OutputKind
+from detbake.core.outputs import writing
 from detbake.images.drawing import annotate
+from detbake.images.pages import Page
 from detbake.images.reading import read_picture
 from detbake.images.sources import PICTURE_SUFFIXES
 
+_OPTIONS: dict[str, dict[str, Any]] = {"JPEG": {"quality": 92}, "PNG": {"compress_level": 1}}
+_BMP_RESERVED, _BMP_MARK = slice(6, 10), b"dtbk"
+"""BMP has no metadata, but leaves four bytes of its header to the application."""
+
 
 class Gallery:
-    def __init__(self, folder: Path, sources: Sequence[Path], pictures: Sequence[Path]) -> None:
-        """Each picture keeps its path below the folder that all `sources` share."""
+    def __init__(self, folder: Path, sources: Sequence[Path], images: Sequence[Path | Page]) -> None:
+        """Each image keeps its path below the folder that all `sources` share."""
         root = os.path.commonpath([_absolute(source if source.is_dir() else source.parent) for source in sources])
-        self._paths = {
-            str(picture): _with_suffix(folder / _absolute(picture).relative_to(root)) for picture in pictures
-        }
-        inputs = {picture.resolve() for picture in pictures}
-        if clash := next((path for path in self._paths.values() if path.resolve() in inputs), None):
-            raise InputError(f"--save {folder} would overwrite the input {clash}; choose a folder outside the inputs")
-        require_writable(next(iter(self._paths.values())))
+        self._entries: dict[tuple[str | None, int | None], tuple[Path | Page, Path]] = {}
+        for image in images:
+            file, page = (image.path, image.number) if isinstance(image, Page) else (image, None)
+            path = folder / _absolute(file).relative_to(root)
+            if page is not None:
+                path = path.with_stem(f"{path.stem}.page{page}")
+            elif path.suffix.lower() not in PICTURE_SUFFIXES:
+                path = path.with_name(f"{path.name}.jpg")
+            self._entries[str(file), page] = image, path
+        # One file may be named twice, in two ways.
+        self.paths = list({(_file_of(image), path): path for image, path in self._entries.values()}.values())
 
     def add(self, found: Detections) -> None:
-        assert found.source is not None
-        path = self._paths[found.source]
-        picture = annotate(read_picture(found.source), found)
-        kind = Image.registered_extensions()[path.suffix.lower()]
-        with replacing(path) as scratch:
-            picture.save(scratch, kind, **{"JPEG": {"quality": 92}, "PNG": {"compress_level": 1}}.get(kind, {}))
+        image, path = self._entries[found.source, found.frame]
+        write_marked(annotate(read_picture(image), found), path)
+
+
+def write_marked(image: Image.Image, path: Path) -> None:
+    """Save `image` in the format that `path` names, as an `ANNOTATED_IMAGE`."""
+    kind, exif, buffer = Image.registered_extensions()[path.suffix.lower()], Image.Exif(), io.BytesIO()
+    exif[ExifTags.Base.Software] = ANNOTATED_MARK
+    with writing(path) as file:
+        image.save(buffer, kind, exif=exif, **_OPTIONS.get(kind, {}))
+        data = buffer.getbuffer()
+        if kind == "BMP":
+            data[_BMP_RESERVED] = _BMP_MARK
+        file.write(data)
+
+
+def _is_marked(path: Path) -> bool:
+    """Searches the bytes, since opening a large image in Pillow warns. WebP keeps its metadata at the end."""
+    with suppress(OSError), path.open("rb") as file:
+        if (head := file.read(4096)).startswith(b"BM"):
+            return head[_BMP_RESERVED] == _BMP_MARK
+        file.seek(max(0, path.stat().st_size - 256))
+        return ANNOTATED_MARK.encode() in head + file.read()
+    return False
+
+
+ANNOTATED_IMAGE = OutputKind("an annotated image", _is_marked)
 
 
 def _absolute(path: Path) -> Path:
-    """Without following links, so that a linked picture keeps the name that it was found under."""
+    """Without following links, so that a linked image keeps the name that it was found under."""
     return Path(os.path.abspath(path))  # noqa: PTH100
 
 
-def _with_suffix(path: Path) -> Path:
-    return path if path.suffix.lower() in PICTURE_SUFFIXES else path.with_name(f"{path.name}.jpg")
+def _file_of(image: Path | Page) -> Path:
+    return _absolute(image.path if isinstance(image, Page) else image)

@@ -1,17 +1,21 @@
 """Every route by which a picture arrives ends as one upright uint8 RGB array."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from detbake.core.errors import InputError
-from detbake.core.files import PathLike, read_input
+from detbake.core.files import PathLike, open_input, read_input
 from detbake.core.spec import Color, require_choice
+from detbake.images.decoding import decode_file, decode_pillow, decode_with_opencv
+from detbake.images.pages import Page
 
 _DLPACK_CUDA = (2, 13)
 """Device and managed memory."""
@@ -31,7 +35,7 @@ class Encoded:
     source: str
 
 
-Picture = PathLike | Encoded | np.ndarray | Image.Image | DLPackArray
+Picture = PathLike | Encoded | Page | np.ndarray | Image.Image | DLPackArray
 
 
 def read_picture(picture: Picture, color: Color | None = None) -> np.ndarray:
@@ -41,7 +45,12 @@ def read_picture(picture: Picture, color: Color | None = None) -> np.ndarray:
     if isinstance(picture, Encoded):
         return decode(picture.data, picture.source)
     if isinstance(picture, Image.Image):
-        return _from_pillow(picture)
+        with _naming(getattr(picture, "filename", "") or "the PIL image"):
+            return decode_pillow(picture)
+    if isinstance(picture, Page):
+        # Mapped, so that a page costs its own size and not the whole file's.
+        with open_input(picture.path) as file, _naming(f"page {picture.number} of {picture.path}"):
+            return decode_with_opencv(np.memmap(file, mode="r"), picture.directory)
     if isinstance(picture, np.ndarray):
         return _from_array(picture, color)
     if is_on_gpu(picture):
@@ -53,14 +62,16 @@ def read_picture(picture: Picture, color: Color | None = None) -> np.ndarray:
 
 def decode(data: bytes, source: object) -> np.ndarray:
     """Decode a file's bytes, turned as its EXIF orientation asks. `source` names it in errors."""
+    with _naming(source):
+        return decode_file(data, source)
+
+
+@contextmanager
+def _naming(source: object) -> Iterator[None]:
     try:
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB) if data else None
-    except cv2.error as error:
-        reason = "it has over 1,073 megapixels, or a side over 1,048,576" if "CV_IO_MAX" in error.err else error.err
-        raise InputError(f"cannot decode {source}: {reason}") from error
-    if pixels is None:
-        raise InputError(f"cannot decode {source}: it is damaged, or not a JPEG, PNG, WebP, BMP or TIFF picture")
-    return pixels
+        yield
+    except ValueError as error:
+        raise InputError(f"cannot decode {source}: {error}") from error
 
 
 def encode(picture: Picture, color: Color | None) -> Encoded:
@@ -71,13 +82,6 @@ def encode(picture: Picture, color: Color | None) -> Encoded:
         return picture
     pixels = cv2.cvtColor(read_picture(picture, color), cv2.COLOR_RGB2BGR)
     return Encoded(cv2.imencode(".bmp", pixels)[1].tobytes(), "a frame")
-
-
-def _from_pillow(picture: Image.Image) -> np.ndarray:
-    upright = ImageOps.exif_transpose(picture)
-    if upright.mode.startswith("I;16"):  # Pillow would clip 16-bit grey to white instead of scaling it
-        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-    return np.asarray(upright.convert("RGB"))
 
 
 def _from_array(pixels: np.ndarray, color: Color | None) -> np.ndarray:

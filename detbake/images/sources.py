@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import TypeVar
 
+from detbake.core.addresses import refuse_address
 from detbake.core.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ def only_pictures(files: Iterable[File], folder: object) -> list[File]:
 
 def list_files(source: Path) -> list[Path]:
     """The file itself, or a folder's files at any depth, sorted. Hidden ones are passed over."""
+    refuse_address(source)
     if not source.exists():
         raise InputError(f"{source} does not exist")
     if not source.is_dir():

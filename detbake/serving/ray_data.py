@@ -20,7 +20,7 @@ from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import read_input
 from detbake.core.progress import track
 from detbake.core.resources import usable_cores
-from detbake.deploy.detector import Detector
+from detbake.deploy.detector import Detector, warn_of_truncation
 from detbake.deploy.engine_files import is_engine, read_engine, sidecar_of
 from detbake.images.reading import Encoded
 from detbake.images.sources import list_pictures, only_pictures
@@ -55,6 +55,7 @@ def predict_with_ray(
 ) -> tuple[int, list[str]]:
     """`options` are the Detector's. Returns how many photos there are, and what is wrong with each unreadable one."""
     photos = list(dict.fromkeys(photo for source in sources for photo in _list(source)))
+    ledger.check([artifact, metadata or sidecar_of(artifact), *map(Path, photos)])
     if is_engine(artifact):
         plan, described = read_engine(artifact, metadata)
         files = {artifact.name: plan, sidecar_of(artifact).name: described.to_json().encode()}
@@ -72,6 +73,7 @@ def predict_with_ray(
     waiting = [photo for photo in photos if photo not in done]
     log.info("%d of %d photos are done already", len(photos) - len(waiting), len(photos))
     unreadable: list[str] = []
+    has_warned = False
     try:
         if waiting:
             needs_gpu = is_engine(artifact) or options["device"] == "cuda"
@@ -82,6 +84,9 @@ def predict_with_ray(
                 for records, problems in track(results, f"Detecting, {_PHOTOS_A_TASK} photos a step", len(tasks)):
                     ledger.add(records)
                     unreadable += problems
+                    if not has_warned and (full := [record for record in records if record.get("truncated")]):
+                        has_warned = True
+                        warn_of_truncation(full[0]["source"], len(full[0]["scores"]))
     finally:
         ledger.flush()
         ledger.list_unreadable(unreadable)

@@ -5,15 +5,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import TracebackType
 
 import av
-import cv2
 import numpy as np
 from av.container import InputContainer
 
 from detbake.core.errors import InputError
+from detbake.video.damage import Damage
+from detbake.video.display import MOST_STRETCH, Display
 from detbake.video.sources import VideoSource
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ FIRST_WAIT, LONGEST_WAIT = 0.5, 8.0
 """Seconds before connecting again. The wait doubles with each failure."""
 _TIMEOUT = 10.0
 _AHEAD = 4
-_TURNS = {90: cv2.ROTATE_90_COUNTERCLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_CLOCKWISE}
+_FILE_SCHEMES = ("http://", "https://", "ftp://")
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Frame:
     timestamp: float
     """Seconds since the first frame."""
     pixels: np.ndarray
-    """uint8 RGB [H, W, 3], upright."""
+    """uint8 RGB [H, W, 3], as players show it."""
 
 
 class Frames:
@@ -41,6 +42,11 @@ class Frames:
     def __init__(self, source: VideoSource, stop: threading.Event | None = None) -> None:
         self.source, self._stop, self._closed = source, stop or threading.Event(), threading.Event()
         self._container = _open(source)
+        self.is_live = source.is_live and not _is_finished(source, self._container)
+        if source.is_live and not self.is_live and "mp4" in self._container.format.name:
+            # The index may come last, and a server that takes no ranges cannot go back from it.
+            self._container.close()
+            self._container = _open(replace(source, address=f"cache:{source.address}"))
         stream = self._container.streams.best("video")
         self.count = stream.frames or None  # type: ignore[union-attr]
         self.rate = float(stream.guessed_rate or 25)  # type: ignore[union-attr]
@@ -76,7 +82,7 @@ class Frames:
 
     def _run(self) -> None:
         try:
-            if self.source.is_live:
+            if self.is_live:
                 self._follow()
             else:
                 self.damage = self._decode(self._container)
@@ -109,43 +115,40 @@ class Frames:
 
     def _decode(self, container: InputContainer, seconds: float = 0.0) -> str | None:
         """Hand over all that can be decoded, timed from `seconds`, and return what is wrong with the rest."""
-        stream, start, packets, end, problem = container.streams.best("video"), None, 0, 0.0, None
+        stream, start = container.streams.best("video"), None
         assert isinstance(stream, av.VideoStream)
         # Threads that work by frame delay each frame by several.
-        stream.codec_context.thread_type = "SLICE" if self.source.is_live else "AUTO"
+        stream.codec_context.thread_type = "SLICE" if self.is_live else "AUTO"
+        damage, display = Damage(container, stream, self.rate), Display(_pixel_aspect(stream))
         with container:
             try:
                 for packet in container.demux():
                     if self._closed.is_set():
                         return None
-                    if packet.pts is not None and packet.time_base:
-                        end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+                    damage.follow(packet, self._number)
                     if packet.stream is not stream:
                         continue
-                    packets += packet.size > 0
-                    problem = problem or (f"damaged near frame {self._number}" if packet.is_corrupt else None)
                     try:
-                        pictures = stream.decode(packet)
+                        decoded = stream.decode(packet)
                     except av.InvalidDataError:
-                        problem, pictures = problem or f"damaged near frame {self._number}", []
-                    for picture in pictures:
-                        if picture.time is not None:  # the first frame over RTSP has none
-                            start = picture.time - seconds if start is None else start
-                            seconds = picture.time - start
-                        self._hand_over(Frame(self._number, seconds, _upright(picture)))
+                        damage.note(self._number)
+                        continue
+                    for frame in decoded:
+                        if frame.is_corrupt:
+                            damage.note(self._number)
+                        if frame.time is not None:  # the first frame over RTSP has none
+                            start = frame.time - seconds if start is None else start
+                            seconds = frame.time - start
+                        self._hand_over(Frame(self._number, seconds, display.show(frame)))
                         seconds += 1 / self.rate
             except av.FFmpegError as error:
                 return error.strerror
-            duration = (container.duration or 0) / av.time_base
-            # A container that counts its frames shows any loss; for the others, durations are only roughly right.
-            if not self.source.is_live and end < duration - (0 if packets < stream.frames else 1):
-                return f"it is truncated at {end:.1f} of {duration:.1f} s"
-        return problem
+            return damage.problem if self.is_live else damage.verdict()
 
     def _hand_over(self, frame: Frame) -> None:
         self._number, self._latest = self._number + 1, frame.timestamp
         with self._changed:
-            if self.source.is_live:
+            if self.is_live:
                 self.dropped += len(self._waiting)
                 self._waiting.clear()
             self._changed.wait_for(lambda: len(self._waiting) < _AHEAD or self._closed.is_set())
@@ -156,6 +159,8 @@ class Frames:
 def _open(source: VideoSource) -> InputContainer:
     # Over UDP, one lost packet smears every frame up to the next key frame.
     options = {"rtsp_transport": "tcp"} if source.address.lower().startswith("rtsp") else {}
+    if source.address.startswith("cache:"):
+        options["read_ahead_limit"] = "-1"
     try:
         container = av.open(source.address, "r", source.format, options, timeout=_TIMEOUT if source.is_live else None)
     except (av.FFmpegError, ValueError) as error:  # its text holds the address, and with that the password
@@ -165,9 +170,21 @@ def _open(source: VideoSource) -> InputContainer:
     if not container.streams.video:
         container.close()
         raise InputError(f"cannot open {source.name}: it holds no video")
+    if not 1 / MOST_STRETCH <= (aspect := _pixel_aspect(container.streams.best("video"))) <= MOST_STRETCH:
+        container.close()
+        raise InputError(f"cannot open {source.name}: its header makes each pixel {aspect:g} times as wide as high")
     return container
 
 
-def _upright(picture: av.VideoFrame) -> np.ndarray:
-    pixels, turn = picture.to_ndarray(format="rgb24"), picture.rotation % 360
-    return cv2.rotate(pixels, _TURNS[turn]) if turn in _TURNS else pixels
+def _pixel_aspect(stream: av.stream.Stream | None) -> float:
+    return float(getattr(stream, "sample_aspect_ratio", None) or 1)
+
+
+def _is_finished(source: VideoSource, container: InputContainer) -> bool:
+    """Whether an address holds a whole file, or a closed playlist, and not a live stream."""
+    if not source.address.lower().startswith(_FILE_SCHEMES):
+        return False
+    if container.format.name in ("hls", "dash"):  # the size is only the playlist's
+        return bool(container.duration)
+    has_index = bool(container.duration) and "matroska" in container.format.name
+    return container.size > 0 or has_index or any(stream.frames for stream in container.streams.video)

@@ -1,12 +1,15 @@
-"""Telling videos from pictures, and naming them without their credentials."""
+"""Telling videos from images, and naming them without their credentials."""
 
 import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
+
+from detbake.core.addresses import refuse_address, without_credentials
 
 VIDEO_SUFFIXES = frozenset(
-    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".mpg", ".mpeg", ".flv", ".wmv"}
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".flv", ".wmv"}
 )
 _CAMERA_FORMATS = {"darwin": ("avfoundation", "{}:none"), "win32": ("dshow", "video={}")}
 
@@ -18,28 +21,30 @@ class VideoSource:
     name: str
     """For logs and outputs."""
     is_live: bool
+    """Whether it may have no end. An address may still turn out, once it is open, to hold a finished video."""
     format: str | None = None
 
     @property
     def stem(self) -> str:
         return re.sub(r"\W+", "-", self.name).strip("-") if self.is_live else Path(self.name).stem
 
+    @property
+    def file(self) -> Path | None:
+        """Where it lies, if it is a file on this machine."""
+        return Path(self.address.removeprefix("file:")) if self.address.startswith("file:") else None
+
 
 def as_video(source: str) -> VideoSource | None:
-    """None for what is no video: a picture or a folder."""
+    """None for what is no video: an image or a folder."""
+    if source.startswith("file://"):
+        source = unquote(source.removeprefix("file://"))
+    elif re.match(r"\w+://", source):
+        return VideoSource(source, without_credentials(source), is_live=True)
+    refuse_address(source)
     if source.startswith(("camera:", "/dev/video")):
         format, pattern = _CAMERA_FORMATS.get(sys.platform, ("v4l2", "/dev/video{}"))
         return VideoSource(pattern.format(re.sub("^(camera:|/dev/video)", "", source)), source, True, format)
-    if match := re.fullmatch(r"(\w+://)(.*)", source, re.DOTALL):
-        return VideoSource(source, match[1] + _host(match[2]), is_live=True)
     if Path(source).suffix.lower() in VIDEO_SUFFIXES and not Path(source).is_dir():
         # FFmpeg would take a name with a colon for an address.
         return VideoSource(f"file:{source}", source, is_live=False)
     return None
-
-
-def _host(rest: str) -> str:
-    """Cameras also take passwords and tokens in the path and the query, so only the host is ever shown."""
-    authority = re.split("[/?#]", rest)[0]
-    # With an @ further on, there is no telling whether the password holds a slash or the path an @.
-    return "..." if "@" in rest[len(authority) :] else authority.rpartition("@")[2]

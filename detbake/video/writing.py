@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 
@@ -13,13 +13,23 @@ from av.container import OutputContainer
 
 from detbake.core.detections import Detections
 from detbake.core.errors import DetbakeError
-from detbake.core.files import replacing
+from detbake.core.output_kinds import ANNOTATED_MARK, OutputKind
+from detbake.core.outputs import replacing
 from detbake.images.drawing import annotate
 from detbake.video.reading import Frame
 
 _TICK = Fraction(1, 90_000)
 _BT709 = 1
 _BEHIND = 4
+
+
+def _is_marked(path: Path) -> bool:
+    with suppress(av.FFmpegError, ValueError), av.open(f"file:{path}", format="mp4") as container:
+        return container.metadata.get("comment") == ANNOTATED_MARK
+    return False
+
+
+ANNOTATED_VIDEO = OutputKind("an annotated video", _is_marked)
 
 
 @contextmanager
@@ -32,6 +42,7 @@ def annotated_video(path: Path, rate: float) -> Iterator[Callable[[Frame, Detect
             av.open(scratch, "w", "mp4", options={"movflags": "+faststart"}) as container,
             ThreadPoolExecutor(1, "detbake-encode") as pool,
         ):
+            container.metadata["comment"] = ANNOTATED_MARK
             encoder = _Encoder(container, rate)
 
             def add(frame: Frame, found: Detections) -> None:
@@ -40,8 +51,9 @@ def annotated_video(path: Path, rate: float) -> Iterator[Callable[[Frame, Detect
                     pending.popleft().result()
 
             yield add
-            for task in (*pending, pool.submit(encoder.finish)):
+            for task in pending:
                 task.result()
+            encoder.finish()  # not on the pool, which takes no more work once Python is exiting
     except av.FFmpegError as error:
         raise DetbakeError(f"cannot write {path}: {error.strerror}") from error
 

@@ -1,0 +1,56 @@
+"""Noticing lost frames. FFmpeg skips what it cannot parse, and says so only in its process-wide log."""
+
+import av
+from av.container import InputContainer
+
+_MATROSKA_OVERHEAD = 128
+"""The most bytes of headers between two packets, with room to spare."""
+_TRANSPORT_PACKETS = (188, 192, 204)
+_ROUNDING = 0.002
+"""Matroska keeps its times in milliseconds."""
+
+
+class Damage:
+    """Follows every packet of a container, and keeps the first sign of loss."""
+
+    def __init__(self, container: InputContainer, video: av.VideoStream, rate: float) -> None:
+        self._container, self._video, self._interval = container, video, 1 / rate
+        self._is_matroska = "matroska" in container.format.name
+        self._end, self._packets = 0.0, 0
+        self._position: int | None = None
+        self.problem: str | None = None
+
+    def note(self, frame: int) -> None:
+        self.problem = self.problem or f"it is damaged near frame {frame}"
+
+    def follow(self, packet: av.Packet, frame: int) -> None:
+        """`frame` is the number of the next frame to come out."""
+        if packet.stream is self._video:
+            self._packets += packet.size > 0
+            if packet.is_corrupt:
+                self.note(frame)
+        if packet.pts is None or not packet.time_base:
+            return
+        start = float(packet.pts * packet.time_base)
+        if self._is_matroska and packet.pos is not None:
+            # A jump in time alone may be a still scene, and a jump in bytes alone an index or padding.
+            skipped = 0 if self._position is None else packet.pos - self._position
+            if skipped > _MATROSKA_OVERHEAD and start > self._end + self._interval / 2:
+                self.note(frame)
+            size = packet.size + sum(extra.data_size for extra in packet.iter_sidedata())  # such as an alpha plane
+            is_laced = self._position is not None and packet.pos < self._position  # several packets in one block
+            self._position = (self._position if is_laced and self._position else packet.pos) + size
+        self._end = max(self._end, start + float((packet.duration or 0) * packet.time_base))
+
+    def verdict(self) -> str | None:
+        """What is wrong with a finished video, once its last packet has been followed."""
+        container = self._container
+        duration = (container.duration or 0) / av.time_base
+        # A count of frames shows any loss, and Matroska records its length. Other durations are only roughly right.
+        slack = 0 if self._packets < self._video.frames else self._interval + _ROUNDING if self._is_matroska else 1
+        if self._end < duration - slack:
+            return f"it is truncated at {self._end:.1f} of {duration:.1f} s"
+        is_transport = container.format.name == "mpegts" and container.size > 0
+        if is_transport and all(container.size % size for size in _TRANSPORT_PACKETS):
+            return self.problem or "it is truncated, in the middle of a packet"
+        return self.problem
