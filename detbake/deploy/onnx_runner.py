@@ -37,10 +37,16 @@ class OnnxRunner:
         self._session, self.description = _open(self._model, path, device, request.threads)
         text = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
         self.metadata, settings = request.settle(Metadata.from_json(text, path) if text else read_metadata(path))
-        if settings is not None:
+        # The static form's graph suits TensorRT, and `with_nms` has a faster one for onnxruntime.
+        is_slow = (
+            self.metadata.nms_form == "static" and self.metadata.target != "cpu" and self.metadata.nms.rule != "none"
+        )
+        if settings is not None or is_slow:
             from detbake.plugins.artifact import read_artifact, with_nms  # onnx is slow to import and rarely needed
 
-            model, self.metadata = with_nms(*read_artifact(path), self.metadata.nms_form, settings)
+            model, self.metadata = with_nms(
+                *read_artifact(path), self.metadata.nms_form, settings or self.metadata.nms, for_onnxruntime=True
+            )
             self._model = model.SerializeToString()
             self._session, self.description = _open(self._model, path, device, request.threads)
         self.batch_size = batch_size(self.metadata, request.batch)
@@ -66,7 +72,9 @@ class OnnxRunner:
             from detbake.plugins.artifact import with_nms
 
             model = onnx.load_from_string(self._model)
-            model, runner.metadata = with_nms(model, self.metadata, self.metadata.nms_form, settings)
+            model, runner.metadata = with_nms(
+                model, self.metadata, self.metadata.nms_form, settings, for_onnxruntime=True
+            )
             runner._model = model.SerializeToString()
         runner._session, runner.description = _open(runner._model, self._path, self._device, self._request.threads)
         return runner

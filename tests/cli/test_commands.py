@@ -104,7 +104,7 @@ def test_a_bad_file_gets_one_message_and_spares_the_output(command, damage, expo
         bad.write_bytes(spoil(good.read_bytes()))
     output = tmp_path / {"export": "out.onnx", "build": "out.engine", "predict": "out.jsonl"}[command]
     output.write_text("precious")
-    result = run(command, bad, *([shapes, "--jsonl"] if command == "predict" else ["-o"]), output)
+    result = run(command, bad, "--overwrite", *([shapes, "--jsonl"] if command == "predict" else ["-o"]), output)
     assert (result.exit_code, result.stdout, output.read_text()) == (2, "", "precious")
     assert len(result.stderr.splitlines()) == 1
     assert bad.name in result.stderr
