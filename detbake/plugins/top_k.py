@@ -18,6 +18,8 @@ def split_large_top_k(b: Builder) -> None:
             best, rows = b.node("TopK", (remaining, [min(MAX_TOP_K, count - start)]), 2, {"axis": axis}).outputs
             remaining = b.op("ScatterElements", remaining, rows, b.op("Min", best, -np.inf), axis=axis)
             passes.append((best, rows))
-        outputs, node.outputs = list(node.outputs), []
+        outputs = list(node.outputs)
+        node.inputs, node.outputs = [], []
+        b.graph.nodes = [other for other in b.graph.nodes if other is not node]
         for output, parts in zip(outputs, zip(*passes, strict=True), strict=True):
             b.node("Concat", parts, 1, {"axis": axis}).outputs = [output]
