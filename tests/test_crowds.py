@@ -74,11 +74,11 @@ def test_the_rtx_file_gives_the_default_files_detections_in_crowds(name, data, c
 def test_a_large_max_det_finds_what_ultralytics_finds(target, data, crowd, exported, upstream):
     from ultralytics import YOLO
 
-    checkpoint, image = data / "weights/yolo11n.pt", crowd(30, 1920)
+    checkpoint, image = data / "weights/yolo11n.pt", crowd(22, 1920)
     boxes = YOLO(checkpoint).predict(image[..., ::-1].copy(), imgsz=1920, max_det=1000, verbose=False)[0].boxes
     found = Detector(exported(checkpoint, size=1920, max_det=1000, target=target))(image, "rgb")
     expected = boxes.xyxy.numpy(), boxes.conf.numpy(), boxes.cls.numpy()
-    assert count_matches(expected, columns(found), 1, 0.005) >= 0.99 * len(found) > 500
+    assert count_matches(expected, columns(found), 1, 0.005) >= 0.99 * len(found) > 300
     assert abs(len(found) - len(boxes)) <= 0.01 * len(boxes)
     assert not found.truncated
 

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from detbake import __version__
 from detbake.core.errors import InputError
-from detbake.core.files import read_input
+from detbake.core.files import read_input, refuse_checkpoint
 from detbake.core.metadata import METADATA_KEY, Metadata
 from detbake.core.spec import NmsForm, NmsSettings
 from detbake.plugins.attach import attach_nms, settle_rule
@@ -42,6 +42,7 @@ def find_metadata(model: onnx.ModelProto) -> str | None:
 
 
 def read_artifact(path: Path) -> tuple[onnx.ModelProto, Metadata]:
+    refuse_checkpoint(path)
     model = parse_onnx(path)
     if (text := find_metadata(model)) is None:
         raise InputError(f"{path} has no detbake metadata; make the ONNX file with `detbake export CHECKPOINT`")
