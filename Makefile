@@ -5,7 +5,7 @@ TEST_EXTRAS := dev
 # TensorRT-RTX builds engines without a GPU. Of full TensorRT the tests need only the small bindings.
 ifeq ($(shell uname -sm),Linux x86_64)
 TEST_EXTRAS := dev,rtx
-ON_LINUX := .upstream/tensorrt-10.3.0 .upstream/tensorrt-10.16.1.11 .upstream/tensorrt-11.4.0.106 .upstream/triton
+ON_LINUX := .upstream/tensorrt-10.3.0 .upstream/tensorrt-10.16.1.11 .upstream/tensorrt-11.4.0.106 .upstream/triton .upstream/nvrtc12
 endif
 
 .PHONY: demo test lint gpu
@@ -53,6 +53,10 @@ $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 # A real Triton server. Its Python backend needs NumPy 1, which goes on the server's path alone.
 .upstream/triton: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --target $@ nvidia-pytriton==0.7.0 "numpy<2"
+
+# What a CUDA 12 driver needs, beside the NVRTC 13 that torch brings.
+.upstream/nvrtc12: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ nvidia-cuda-nvrtc-cu12
 
 .upstream/tensorrt-%: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --target $@ tensorrt-cu12-bindings==$*

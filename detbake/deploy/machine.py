@@ -2,7 +2,8 @@
 
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
@@ -17,13 +18,15 @@ from detbake.core.resources import has_nvidia_driver, usable_cores
 from detbake.core.spec import INPUT_NAME, Preprocess
 from detbake.deploy.build import installed_target
 from detbake.deploy.gpu import resize
-from detbake.deploy.gpu.driver import NO_DRIVER, Gpu, find_gpu
+from detbake.deploy.gpu.driver import NO_DRIVER, Gpu, find_gpu, import_cuda
+from detbake.deploy.tensorrt_api import installed_module
 from detbake.deploy.trtexec import require_trtexec
 from detbake.plugins.artifact import read_artifact
 from detbake.plugins.session import cpu_fallbacks
 
 _PACKAGES = re.compile(
     r"detbake|numpy|onnx|onnxruntime.*|opencv-.*|torch|tensorrt([-_]rtx)?([-_]cu\d+)?|cuda-(core|bindings)"
+    r"|nvidia-(cuda-nvrtc|cudnn)(-cu\d+)?"
 )
 
 
@@ -36,7 +39,8 @@ class Finding:
 
 
 def package_versions() -> dict[str, str]:
-    found = {package.name.lower(): package.version for package in distributions()}
+    # In reverse, as the first on the path is the one in use: a Jetson's environment also sees the system's packages.
+    found = {(package.name or "").lower(): package.version for package in reversed(list(distributions()))}
     return {name: found[name] for name in sorted(found) if _PACKAGES.fullmatch(name)}
 
 
@@ -68,25 +72,32 @@ def _gpu() -> Iterator[Finding]:
         yield Finding("GPU", "missing", "none can be seen without a driver. Engines need one to run")
         return
     try:
-        gpu = Gpu().info
+        gpu = Gpu()
     except DetbakeError as error:
         yield Finding("driver", "ok", "installed")
         yield Finding("GPU", "missing", str(error))
         return
-    yield Finding("driver", "ok", f"serves CUDA up to {gpu.cuda}")
-    yield Finding("GPU", "ok", f"{gpu}, {gpu.memory / 2**30:.0f} GiB")
+    yield Finding("driver", "ok", f"serves CUDA up to {gpu.info.cuda}")
+    yield Finding("GPU", "ok", f"{gpu.info}, {gpu.info.memory / 2**30:.0f} GiB")
     try:
-        resize.compile_kernel(resize.kernel_source((64, 64), Preprocess(), "uint8"), gpu.capability)
-        yield Finding("NVRTC", "ok", "compiles the resize kernel")
+        cubin = resize.compile_kernel(resize.kernel_source((64, 64), Preprocess(), "uint8"), gpu.info.capability)
+        with closing(gpu), gpu.current():
+            gpu.kernel(cubin, resize.KERNEL_NAME)
+        yield Finding("NVRTC", "ok", "compiles the resize kernel, and the driver loads it")
     except DetbakeError as error:
-        yield Finding("NVRTC", "failed", f"{error}. Try `pip install --upgrade nvidia-cuda-nvrtc`")
+        yield Finding("NVRTC", "failed", str(error))
+    try:
+        import_cuda("cuda.core")
+        yield Finding("cuda-core", "ok", "frames that are already on the GPU can be passed in")
+    except DetbakeError as error:
+        yield Finding("cuda-core", "failed" if "cuda-core" in package_versions() else "missing", str(error))
 
 
 def _tensorrt() -> Iterator[Finding]:
     try:
         target = installed_target()
     except DetbakeError as error:
-        yield Finding("TensorRT", "missing", str(error))
+        yield Finding("TensorRT", "failed" if installed_module() else "missing", str(error))
         return
     yield Finding("TensorRT", "ok", str(target))
     if target.has_plugin:
@@ -105,14 +116,42 @@ def _onnxruntime() -> Iterator[Finding]:
         yield Finding("onnxruntime", "ok", f"{onnxruntime.__version__}, built with the providers {providers}")
 
 
+def cuda_provider_remedy(built_for: str | None, driver_cuda: int | None, packages: Collection[str]) -> str:
+    """Say how to make onnxruntime's CUDA provider work without breaking torch.
+
+    Args:
+        built_for: The CUDA version of this onnxruntime, such as "12.2"; empty or None for a CPU build.
+        driver_cuda: The major version of the newest CUDA that the driver serves, if that is known.
+        packages: The names of the installed packages.
+
+    Returns:
+        The advice, as a clause.
+    """
+    if not built_for:
+        return "for CUDA, replace onnxruntime with onnxruntime-gpu (on a Jetson, NVIDIA's build), or build an engine"
+    major = int(built_for.partition(".")[0])
+    if driver_cuda is not None and driver_cuda < major:
+        return f"this onnxruntime needs a driver for CUDA {major}. Update the driver, or build an engine"
+    if others := [
+        name for name in packages if name.startswith("nvidia-cudnn-cu") and name != f"nvidia-cudnn-cu{major}"
+    ]:
+        return (
+            f"this onnxruntime needs cuDNN for CUDA {major}, which would overwrite the files of {others[0]} that torch "
+            "uses. Build an engine, or run ONNX files from an environment without torch, as docs/install.md describes"
+        )
+    return f'CUDA needs a driver and `pip install "onnxruntime-gpu[cuda,cudnn]=={onnxruntime.__version__}"`'
+
+
 def examine_cuda_provider(onnx: Path) -> Finding:
     model, metadata = read_artifact(onnx)
     images = np.zeros(metadata.input_shape(metadata.batch or 1, *metadata.size), metadata.input_dtype)
     try:
         on_cpu = cpu_fallbacks(model.SerializeToString(), {INPUT_NAME: images})
     except RuntimeError as error:
-        remedy = 'ONNX files run on the CPU; CUDA needs a driver and `pip install "onnxruntime-gpu[cuda,cudnn]"`'
-        return Finding("CUDA provider", "missing", f"{error}. {remedy}")
+        gpu = find_gpu()
+        needed = getattr(onnxruntime, "cuda_version", None)
+        remedy = cuda_provider_remedy(needed, gpu.cuda_major if gpu else None, package_versions())
+        return Finding("CUDA provider", "missing", f"{error}. ONNX files run on the CPU; {remedy}")
     listed = ", ".join(f"{count} {operator}" for operator, count in on_cpu.most_common())
     fallbacks = f"left to the CPU: {listed}. An engine, or --nms static, keeps more on the GPU"
     return Finding(

@@ -8,6 +8,7 @@ import pytest
 from detbake import CheckError, Detector
 from detbake.demo.proof import compare
 from detbake.deploy.gpu.driver import find_gpu
+from detbake.deploy.machine import cuda_provider_remedy
 from detbake.deploy.timing import Timing
 from detbake.images.scenes import make_scene
 from detbake.plugins.session import nodes_on_cpu
@@ -82,3 +83,20 @@ def test_bench_says_when_int8_gains_nothing(int8_rate, is_said, exported, shapes
     monkeypatch.setattr("detbake.deploy.timing.time_detectors", lambda *arguments: timings)
     done = run("bench", exported(), exported(precision="int8", calib=shapes))
     assert ("INT8 gains nothing" in done.stdout) == is_said
+
+
+@pytest.mark.parametrize(
+    ("built_for", "driver", "cudnn", "advice"),
+    [
+        ("12.2", 13, "nvidia-cudnn-cu13", "environment without torch"),
+        ("13.0", 13, "nvidia-cudnn-cu12", "environment without torch"),
+        ("13.0", 12, "nvidia-cudnn-cu13", "Update the driver"),
+        ("", 12, "nvidia-cudnn-cu12", "replace onnxruntime"),
+        ("12.2", 13, "nvidia-cudnn-cu12", "[cuda,cudnn]"),
+        ("13.0", None, "numpy", "[cuda,cudnn]"),
+    ],
+)
+def test_the_remedy_for_cuda_never_overwrites_torchs_cudnn(built_for, driver, cudnn, advice):
+    remedy = cuda_provider_remedy(built_for, driver, [cudnn])
+    assert advice in remedy
+    assert ("pip install" in remedy) == (advice == "[cuda,cudnn]")

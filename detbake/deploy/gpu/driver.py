@@ -1,6 +1,7 @@
 """CUDA's driver API, with failures as exceptions and every resource owned by one `Gpu`."""
 
 import ctypes
+import importlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,6 @@ from detbake.core.errors import DetbakeError
 from detbake.core.resources import has_nvidia_driver
 
 NO_DRIVER = "no NVIDIA driver is installed, or this container was started without `--gpus all`"
-NO_PACKAGES = "NVIDIA's CUDA packages are missing; run `pip install cuda-bindings cuda-core nvidia-cuda-nvrtc`"
 OUT_OF_MEMORY = "the GPU is out of memory; close other programs that use it, or choose a smaller batch or size"
 _CAUSES = {
     "CUDA_ERROR_OUT_OF_MEMORY": OUT_OF_MEMORY,
@@ -27,11 +27,19 @@ _CAUSES = {
 def load_bindings() -> Any:
     if not has_nvidia_driver():
         raise DetbakeError(NO_DRIVER)
+    return import_cuda("cuda.bindings.driver")
+
+
+def import_cuda(module: str) -> Any:
+    """Import one of NVIDIA's CUDA modules, whose own errors name the versions that go together."""
     try:
-        from cuda.bindings import driver
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise DetbakeError(
+            f"NVIDIA's CUDA packages are missing ({error}); run `pip install --upgrade cuda-bindings cuda-core`"
+        ) from error
     except ImportError as error:
-        raise DetbakeError(NO_PACKAGES) from error
-    return driver
+        raise DetbakeError(f"{module} cannot be loaded: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,10 @@ class GpuInfo:
     """In bytes."""
     cuda: str
     """The newest CUDA version that the driver serves."""
+
+    @property
+    def cuda_major(self) -> int:
+        return int(self.cuda.partition(".")[0])
 
     def __str__(self) -> str:
         return f"{self.name} (SM {self.capability[0]}.{self.capability[1]})"
@@ -73,7 +85,10 @@ class Gpu:
         self._lock = threading.Lock()
 
     def _call(self, name: str, *arguments: Any) -> Any:
-        status, *results = getattr(self._cuda, name)(*arguments)
+        try:
+            status, *results = getattr(self._cuda, name)(*arguments)
+        except RuntimeError as error:  # how the bindings report a function that the driver lacks
+            raise DetbakeError(f"the NVIDIA driver does not offer {name} ({error}); update it") from error
         if status != self._cuda.CUresult.CUDA_SUCCESS:
             raise DetbakeError(_CAUSES.get(status.name, f"CUDA failed in {name}: {status.name}"))
         return results[0] if len(results) == 1 else results

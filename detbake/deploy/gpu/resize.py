@@ -5,14 +5,14 @@ only follows those tables, so one launch, and one CUDA graph, serves frames of a
 """
 
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
-from detbake.core.errors import DetbakeError
 from detbake.core.geometry import Placement, place, sampling
 from detbake.core.spec import InputType, Preprocess, Size
-from detbake.deploy.gpu.driver import NO_PACKAGES
+from detbake.deploy.gpu.driver import find_gpu
+from detbake.deploy.gpu.nvrtc import NEWEST_CUDA, compile_cubin
 
 KERNEL_NAME = "letterbox"
 BLOCK = (32, 8, 1)
@@ -113,17 +113,10 @@ def kernel_source(size: Size, rule: Preprocess, input: InputType) -> str:
     return "".join(f"#define {name} {value}\n" for name, value in settings.items()) + _SOURCE
 
 
-@cache
 def compile_kernel(source: str, capability: tuple[int, int]) -> bytes:
-    try:
-        from cuda.core import Program, ProgramOptions
-
-        options = ProgramOptions(arch=f"sm_{capability[0]}{capability[1]}")
-        return bytes(Program(source, "c++", options).compile("cubin").code)
-    except ImportError as error:
-        raise DetbakeError(NO_PACKAGES) from error
-    except Exception as error:  # a missing NVRTC and a GPU that it does not know raise unrelated types
-        raise DetbakeError(f"NVRTC could not compile the resize kernel: {error}") from error
+    """A cubin that this machine's driver can load."""
+    gpu = find_gpu()
+    return compile_cubin(source, capability, gpu.cuda_major if gpu else NEWEST_CUDA)
 
 
 def record_length(size: Size) -> int:

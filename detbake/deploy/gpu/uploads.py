@@ -9,7 +9,7 @@ import numpy as np
 
 from detbake.core.errors import InputError
 from detbake.core.spec import Color, Preprocess, Size
-from detbake.deploy.gpu.driver import Buffer, Gpu
+from detbake.deploy.gpu.driver import Buffer, Gpu, import_cuda
 from detbake.deploy.gpu.resize import FramePlan, plan_frame
 from detbake.images.reading import Picture, is_on_gpu, read_picture, rgb_channels
 
@@ -59,12 +59,11 @@ class Uploader:
         return upload
 
     def _from_device(self, frame: Any, color: Color | None) -> Upload:
-        from cuda.core.utils import StridedMemoryView
-
         if (device := frame.__dlpack_device__()[1]) != 0:
             raise InputError(f"this frame is on GPU {device}, and the engine runs on GPU 0")
         with self._gpu.current():
-            view: Any = StridedMemoryView.from_dlpack(frame, int(self.stream))  # our stream waits for the frame's maker
+            # Our stream waits for the frame's maker.
+            view = import_cuda("cuda.core.utils").StridedMemoryView.from_dlpack(frame, int(self.stream))
             channels = rgb_channels(view.shape, view.dtype, color)
             height, width, depth = shape = (*view.shape, 1)[:3]
             strides = (*view.strides, 1)[:3] if view.strides else (width * depth, depth, 1)
