@@ -62,7 +62,9 @@ def _create(model: bytes, options: ort.SessionOptions, providers: list[Any]) -> 
     if _VERSION < (1, 30) and not is_for_cpu(model) and b"QuantizeLinear" in model:
         model = _quantizing_in_fp32(model)
     # Before 1.32 it moves zero padding into a MaxPool, where padding means minus infinity.
-    return ort.InferenceSession(model, options, providers, disabled_optimizers=["Pad_Fusion"] * (_VERSION < (1, 32)))
+    disabled = ["Pad_Fusion"] if _VERSION < (1, 32) else []
+    # With its fallback, a session whose CUDA run fails would print to standard output and carry on on the CPU.
+    return ort.InferenceSession(model, options, providers, disabled_optimizers=disabled, enable_fallback=0)
 
 
 def _quantizing_in_fp32(model: bytes) -> bytes:
@@ -111,7 +113,10 @@ def cpu_fallbacks(model: bytes, feed: Mapping[str, np.ndarray]) -> Counter[str]:
     """The operators that the CUDA provider leaves to the CPU, from the profile of one run."""
     with tempfile.TemporaryDirectory(prefix="detbake-") as folder:
         session = cuda_session(model, str(Path(folder, "profile")))
-        session.run(None, feed)
+        try:
+            session.run(None, feed)
+        except Exception as error:  # cuDNN is loaded only by the first run
+            raise RuntimeError(f"the CUDA provider failed: {error}") from error
         return nodes_on_cpu(Path(session.end_profiling()))
 
 
@@ -128,6 +133,6 @@ def _options(threads: int | None = None, literal: bool = True) -> ort.SessionOpt
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     # A model that comes as bytes could otherwise read its weights from any file below the working folder.
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
-    # Between runs, spinning threads would take the cores that decode the next picture.
+    # Between runs, spinning threads would take the cores that decode the next image.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

@@ -4,8 +4,9 @@ import json
 import os
 
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import EPFail
 
-from detbake import Detector
+from detbake import DetbakeError, Detector
 from tests.support import seeded
 from tests.support.commands import run_fresh
 from tests.support.compare import assert_same, columns
@@ -24,3 +25,18 @@ def test_an_old_onnxruntime(fault, upstream, exported, seeded_model, shapes):
     assert "onnxruntime 1.23" in done.stderr
     for expected, line in zip(Detector(file).stream(pictures), done.stdout.splitlines(), strict=True):
         assert_same(columns(expected), [json.loads(line)[key] for key in ("boxes", "scores", "class_ids")], **limits)
+
+
+def test_a_failed_run_does_not_move_to_another_provider(exported, shapes, capsys):
+    class Failing:
+        def __getattr__(self, name):
+            return getattr(real, name)
+
+        def run(self, *arguments):
+            raise EPFail("CUDA failure 700: an illegal memory access was encountered")
+
+    detector = Detector(exported())
+    real, detector.runner._session._sess = detector.runner._session._sess, Failing()
+    with pytest.raises(DetbakeError, match="CUDA failure 700"):
+        detector(shapes / "00.png")
+    assert capsys.readouterr().out == ""
