@@ -118,7 +118,7 @@ def compare_latency(name: str, kind: str, detector: Detector, peer: Peer, frames
 
 def measure(name: str, checkpoint: Path, frames: list[np.ndarray], runs: int, long_run: int) -> None:
     onnx, engine, probe = checkpoint.with_suffix(".detbake.onnx"), installed_module() is not None, Gpu()
-    metadata = export_onnx(checkpoint, onnx, precision="fp16", batch="dynamic", max_candidates=1024)
+    metadata = export_onnx(checkpoint, onnx, precision="fp16", batch="dynamic")
     kind, (one, many) = "engine" if engine else "PyTorch", (metadata.input_shape(n, *metadata.size) for n in (1, BATCH))
 
     def open_detector(engine: bool) -> Detector:

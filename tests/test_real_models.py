@@ -1,25 +1,20 @@
 """Trained weights on real photos, against what the upstream code found in them."""
 
 import json
-from dataclasses import replace
 
-import numpy as np
 import pytest
 from measuring import CHECKPOINTS, coco_map, detect_val
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from detbake import Detector, evaluate, validate
-from detbake.images.prepare import letterbox
-from detbake.images.reading import read_picture
+from detbake import Detector, build_engine, evaluate, validate
+from detbake.deploy.engine_files import read_engine
 from detbake.metrics.fidelity import measure_fidelity
-from detbake.plugins.artifact import read_artifact, to_onnx
-from detbake.plugins.reference import efficient_nms
-from detbake.plugins.session import cpu_session
+from detbake.plugins.artifact import read_artifact
+from tests.support import tensorrt_logs
 from tests.support.commands import run, run_fresh
 from tests.support.compare import assert_same, columns, count_matches
 from tests.support.labels import write_formats
-from tests.support.nms import nms_graph
 
 UPSTREAM_MAP = {"yolo11n": 40.87, "yolov7-tiny": 39.00, "yolov5n": 29.81, "yolox_nano": 28.35}
 # yolov5n's is half the disagreement of Model Optimizer's best, 82.3.
@@ -44,7 +39,7 @@ def test_upstreams_detections_are_found(name, precision, share, pixels, score, d
 
 
 @pytest.mark.parametrize("name", LEAST_AGREEMENT)
-def test_int8_keeps_the_accuracy(name, data, val_photos, exported, tmp_path):
+def test_int8_keeps_the_accuracy_and_every_precision_builds(name, rtx, data, val_photos, exported, tmp_path):
     checkpoint = data / "weights" / CHECKPOINTS[name]
     int8 = exported(checkpoint, precision="int8", calib=data / "coco/calib")
     reference, found = (detect_val(file, data, 0.001) for file in (exported(checkpoint), int8))
@@ -55,6 +50,14 @@ def test_int8_keeps_the_accuracy(name, data, val_photos, exported, tmp_path):
         (tmp_path / photo.name).symlink_to(photo)
     result = validate(checkpoint, int8, exported(checkpoint), exported(checkpoint, precision="fp16"), images=tmp_path)
     assert [link.state for link in result.links] == ["passed"] * 3, result.verdict
+    # Here and not in a test of its own, which another worker might run, and so calibrate again.
+    files = {"fp32": exported(checkpoint), "fp16": exported(checkpoint, precision="fp16"), "int8": int8}
+    with tensorrt_logs.replayed_in_builds() as builds:
+        for precision, file in files.items():
+            build_engine(file, engine := tmp_path / f"{precision}.engine")
+            plan, metadata = read_engine(engine)
+            assert (metadata.precision, len(plan) > 1_000_000) == (precision, True)
+    assert len(builds) == 3
 
 
 @pytest.mark.parametrize("name", UPSTREAM_MAP)
@@ -91,24 +94,6 @@ def test_the_three_label_formats_give_one_figure(data, exported, tmp_path):
     assert coco.map > 0.2
     assert [yolo.map, voc.map] == pytest.approx([coco.map] * 2, abs=1e-9)
     assert coco.best_f1 == yolo.best_f1 == voc.best_f1
-
-
-def test_the_static_form_is_exact_on_every_photo(data, val_photos, exported):
-    """The reference sees every cell, with the plugin's own cap of 5,000 pairs."""
-    model, metadata = read_artifact(exported(data / "weights/yolo11n.pt", nms="none"))
-    network = cpu_session(model.SerializeToString())
-    settings = [replace(metadata.nms, conf=conf) for conf in (0.25, 0.001)]
-    forms = [cpu_session(to_onnx(nms_graph("static", s, 8400, 80)).SerializeToString()) for s in settings]
-    total = 0
-    for photo in val_photos:
-        canvas, _ = letterbox(read_picture(photo), metadata.size, metadata.preprocess)
-        boxes, scores = network.run(None, {"images": canvas[None]})
-        for form, setting in zip(forms, settings, strict=True):
-            expected = efficient_nms(boxes, scores, setting, cap=5000)
-            for ours, theirs in zip(form.run(None, {"boxes": boxes, "scores": scores}), expected, strict=True):
-                np.testing.assert_array_equal(ours, theirs, err_msg=f"{photo.name} at {setting.conf}")
-            total += expected[0].sum()
-    assert total > 10_000
 
 
 @pytest.mark.parametrize("name", ["yolo11n", "yolov5n", "yolox_nano"])

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from detbake.cli.options import LabelsOption
+from detbake.cli.overwrite import OverwriteOption
 from detbake.cli.summary import describe_artifact
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
@@ -15,7 +16,7 @@ from detbake.core.spec import NmsChoice
 def build(
     onnx: Annotated[Path, Argument(help="A file from `detbake export`.")],
     output: Annotated[Path, Option("-o", "--output", help="MODEL.engine; its metadata goes to MODEL.engine.json.")],
-    opt_batch: Annotated[int | None, Option(help="The dynamic batch to tune for.  [default: 1]")] = None,
+    opt_batch: Annotated[int | None, Option(help="The dynamic batch to tune for.  [default: the largest]")] = None,
     max_batch: Annotated[int | None, Option(help="The largest dynamic batch.  [default: 8]")] = None,
     min_size: Annotated[str | None, Option(help="The smallest dynamic size.  [default: two strides]")] = None,
     opt_size: Annotated[str | None, Option(help="The dynamic size to tune for.  [default: as exported]")] = None,
@@ -30,6 +31,7 @@ def build(
         bool, Option("--print-command", help="Prepare files and a trtexec command for another machine.")
     ] = False,
     version: Annotated[str | None, Option("--for", help="That machine's TensorRT: 10.3, 11 or rtx.")] = None,
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Build a TensorRT engine, in the precision that the ONNX file holds.
 
@@ -44,7 +46,7 @@ def build(
         raise InputError("--print-command and --for VERSION go together")
     shapes = ProfileRequest(opt_batch, max_batch, min_size, opt_size, max_size)
     if version is not None:
-        print(prepare_command(onnx, output, version, shapes, tf32, nms, conf, multi_label))
+        print(prepare_command(onnx, output, version, shapes, tf32, nms, conf, multi_label, overwrite))
         return
     metadata = build_engine(
         onnx,
@@ -56,5 +58,6 @@ def build(
         multi_label=multi_label,
         trtexec=trtexec,
         timing_cache=timing_cache,
+        overwrite=overwrite,
     )
     print_fields({"wrote": output, **describe_artifact(metadata)})

@@ -55,7 +55,7 @@ def build_command(metadata: Metadata, engine: PathLike, *options: str) -> str:
 
 
 def rebuild_advice(engine: Path, metadata: Metadata) -> str:
-    return f"Rebuild it with: {build_command(metadata, engine)}"
+    return f"Rebuild it with: {build_command(metadata, engine, '--overwrite')}"
 
 
 def _from_onnx(path: Path) -> Metadata:

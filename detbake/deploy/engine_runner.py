@@ -11,7 +11,7 @@ from detbake.core.errors import DetbakeError, InputError
 from detbake.core.metadata import EngineInfo, Metadata, ShapeProfile
 from detbake.core.spec import NmsSettings
 from detbake.deploy.engine_files import build_command, read_engine, rebuild_advice, tensorrt_name
-from detbake.deploy.gpu.driver import Gpu
+from detbake.deploy.gpu.driver import OUT_OF_MEMORY, Gpu
 from detbake.deploy.gpu.network import Layout
 from detbake.deploy.gpu.pipeline import GpuRunner
 from detbake.deploy.runner import Request, batch_size, input_size
@@ -80,10 +80,15 @@ def _load(tensorrt: TensorRT, plan: bytes, metadata: Metadata, gpu: Gpu, path: P
     try:
         return tensorrt.load(plan)
     except InputError as error:
-        info = metadata.engine
+        info, free = metadata.engine, gpu.free_memory()
+        # TensorRT gives no code for a refusal. A whole plan from this very TensorRT and GPU is not at fault.
+        is_native = info is not None and info.sha256 and (info.tensorrt, info.gpu) == (str(tensorrt), str(gpu.info))
+        memory = f"The GPU has {free / 2**20:,.0f} MiB free"
+        if is_native or free < len(plan):
+            raise DetbakeError(f"cannot load {path}: {error}. {memory}. Most likely {OUT_OF_MEMORY}") from error
         built = f"{info.tensorrt} for {info.gpu or 'an unrecorded GPU'}" if info else "an unrecorded TensorRT"
         raise InputError(
-            f"{path} was built by {built}, and this is {tensorrt} on {gpu.info}. {error}. {advice}"
+            f"{path} was built by {built}, and this is {tensorrt} on {gpu.info}. {error}. {memory}. {advice}"
         ) from error
 
 

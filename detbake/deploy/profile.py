@@ -1,10 +1,16 @@
 """The range of input shapes that an engine is built for."""
 
+import logging
 from dataclasses import dataclass
 
-from detbake.core.errors import InputError
+import numpy as np
+
+from detbake.core.errors import CheckError, InputError
 from detbake.core.metadata import Metadata, ShapeProfile
-from detbake.core.spec import MAX_BATCH, Size, SizeLike, format_size, parse_size, require_count
+from detbake.core.spec import INPUT_NAME, MAX_BATCH, Size, SizeLike, format_size, parse_size, require_count
+from detbake.plugins.session import cpu_session
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_MAX_BATCH = 8
 
@@ -32,8 +38,8 @@ class ProfileRequest:
                     )
         if metadata.batch:
             return metadata.batch, metadata.batch, metadata.batch
-        best = self.opt_batch or 1
-        high = self.max_batch or max(best, _DEFAULT_MAX_BATCH)
+        high = self.max_batch or max(self.opt_batch or 1, _DEFAULT_MAX_BATCH)
+        best = self.opt_batch or high  # streams and Triton fill the largest batch
         if best > high:
             raise InputError(f"--opt-batch {best} is above --max-batch {high}")
         return 1, best, high
@@ -56,6 +62,34 @@ class ProfileRequest:
                 f"--min-size, --opt-size and --max-size must be in rising order, in height and in width; got {sizes}"
             )
         return low, best, high
+
+
+def require_fit(model: bytes, metadata: Metadata, profile: ShapeProfile) -> None:
+    """Run the graph on onnxruntime at the ends of the profile.
+
+    TensorRT builds an engine for a profile that the graph cannot take, at most with a warning, and that engine fails
+    when it meets such a shape. Export has already run the exported size, in several batch sizes if those are free.
+
+    Raises:
+        CheckError: If the graph fails at the smallest size, the largest size, or a second batch size.
+    """
+    (least, *smallest), (most, *largest) = profile.min, profile.max
+    extents = {(least, *smallest), (least, *largest), (min(least + 1, most), *smallest)}
+    if not metadata.dynamic_size:
+        return
+    try:
+        session = cpu_session(model)
+    except Exception as error:  # onnxruntime's errors share no base class
+        log.warning("the range of shapes is not checked, as onnxruntime cannot load the graph: %s", error)
+        return
+    for batch, height, width in sorted(extents):
+        try:
+            session.run(None, {INPUT_NAME: np.zeros(metadata.input_shape(batch, height, width), metadata.input_dtype)})
+        except Exception as error:
+            raise CheckError(
+                f"the graph does not fit the range of shapes: it fails on a batch of {batch} at "
+                f"{format_size((height, width))}. Narrow the range with --min-size, --max-size or --max-batch. {error}"
+            ) from error
 
 
 def _smaller(first: Size, second: Size) -> Size:

@@ -97,6 +97,6 @@ def batch_size(metadata: Metadata, requested: int | None) -> int:
 def finish_outputs(outputs: Sequence[np.ndarray], metadata: Metadata) -> NmsOutputs:
     """A graph without NMS gets it on the host."""
     if metadata.nms_form == "none":
-        return efficient_nms(outputs[0], outputs[1], metadata.nms, metadata.nms.candidate_cap("none"))
+        return efficient_nms(outputs[0], outputs[1], metadata.nms, metadata.nms.candidate_cap())
     counts, boxes, scores, classes = outputs
     return counts, boxes, scores, classes

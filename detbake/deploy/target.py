@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import onnx
 
 from detbake.core.errors import InputError
-from detbake.core.metadata import Metadata
+from detbake.core.metadata import Metadata, ShapeProfile
 from detbake.core.spec import NmsChoice, NmsForm, NmsSettings
 from detbake.deploy.engine_files import tensorrt_name
+from detbake.deploy.profile import require_fit
 from detbake.plugins.artifact import with_nms
 from detbake.plugins.static_form import DEPTH
 
@@ -46,7 +47,12 @@ class Target:
 
 
 def lower(
-    model: onnx.ModelProto, metadata: Metadata, target: Target, nms: NmsChoice, settings: NmsSettings
+    model: onnx.ModelProto,
+    metadata: Metadata,
+    target: Target,
+    nms: NmsChoice,
+    settings: NmsSettings,
+    shapes: ShapeProfile,
 ) -> tuple[bytes, Metadata]:
     """The serialised graph for `target`, with the NMS form that was asked for or, for "auto", one that it can build."""
     form = metadata.nms_form if nms == "auto" else nms
@@ -57,11 +63,12 @@ def lower(
         form = "static"
     if (form, settings) != (metadata.nms_form, metadata.nms):
         model, metadata = with_nms(model, metadata, form, settings)
+    require_fit(model.SerializeToString(), metadata, shapes)
     if form == "plugin":
         # Parsers before 10.7 would build the function instead, and later ones do so whenever the plugin is not found.
         del model.functions[:]
         log.info("NMS: the EfficientNMS plugin, as a bare node")
     elif form == "static" and metadata.nms.rule in ("iou", "diou"):
-        cap = metadata.nms.candidate_cap(form)
+        cap = metadata.nms.candidate_cap()
         log.info("NMS: the static form, exact for up to %d candidates and chains of %d overlaps", cap, DEPTH)
     return model.SerializeToString(), metadata

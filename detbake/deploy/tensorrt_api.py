@@ -1,5 +1,8 @@
 """Every call into TensorRT. The same calls serve TensorRT 10.3 and later, 11, and TensorRT-RTX.
 
+Only a call's result decides whether it worked. Good builds log warnings, and even errors, whose text changes between
+versions, so the log is only ever shown.
+
 A test checks each name used here against those bindings. It knows TensorRT's objects by their variables' names.
 """
 
@@ -7,7 +10,6 @@ import importlib
 import importlib.util
 import logging
 import os
-import re
 from collections import deque
 from collections.abc import Mapping
 from functools import cache
@@ -22,14 +24,16 @@ from detbake.core.metadata import Metadata, ShapeProfile
 from detbake.core.resources import has_nvidia_driver
 from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES
 from detbake.deploy.engine_files import tensorrt_name
-from detbake.deploy.gpu.driver import OUT_OF_MEMORY, find_gpu
+from detbake.deploy.gpu.driver import find_gpu
 from detbake.deploy.gpu.network import Layout
 
 log = logging.getLogger(__name__)
 
 _FULL, _RTX = "tensorrt", "tensorrt_rtx"
 INSTALL_HINT = (
-    "install detbake's `tensorrt` extra, or `pip install tensorrt-cu13`; for RTX GPUs, `rtx` or `tensorrt-rtx-cu13`"
+    "install detbake's `tensorrt` extra, or `pip install tensorrt-cu13`; for RTX GPUs, `rtx` or `tensorrt-rtx-cu13`. "
+    "A CUDA 12 driver needs the `tensorrt-cu12` or `rtx-cu12` extra. On a Jetson, create the virtual environment with "
+    "--system-site-packages"
 )
 
 
@@ -63,7 +67,7 @@ class TensorRT:
         self.is_rtx = trt.__name__ == _RTX
         self.version = tuple(int(part) for part in trt.__version__.split(".") if part.isdigit())
         self._errors: deque[str] = deque(maxlen=100)
-        self._warnings: deque[str] = deque(maxlen=1000)
+        self._warnings: deque[str] = deque(maxlen=100)
         self._logger = self._make_logger()
         trt.init_libnvinfer_plugins(self._logger, "")  # needed before parsing, and before loading an engine
 
@@ -72,7 +76,8 @@ class TensorRT:
 
     def has_plugin(self, name: str) -> bool:
         registry = self.trt.get_plugin_registry()
-        return any(creator.name == name for creator in registry.all_creators)
+        # Not `all_creators`, which is None as soon as one creator is of a kind that the bindings do not know.
+        return registry.get_creator(name, "1", "") is not None
 
     def build(
         self, model: bytes, metadata: Metadata, shapes: ShapeProfile, tf32: bool, timing_cache: Path | None
@@ -104,22 +109,18 @@ class TensorRT:
                 plan = bytes(engine_bytes_from_network((builder, network, parser), config, cache))
         except PolygraphyException as error:
             raise self.failure("could not build the engine", error) from error
-        for warning in dict.fromkeys(self._warnings):
-            # RTX only warns of shapes in the profile that the graph cannot take, and the engine then fails on them.
-            if "profile" in warning.lower():
-                raise DetbakeError(f"the graph does not fit the range of shapes: {warning}")
-            log.debug("TensorRT: %s", warning)
         return plan
 
     def parse(self, model: bytes) -> tuple[Any, Any, Any]:
         """The builder, the network, and the parser that owns the network's weights."""
         trt = self.trt
         self._errors.clear()
-        self._warnings.clear()
         try:
             builder = trt.Builder(self._logger)
         except (TypeError, RuntimeError) as error:  # how the bindings report that there is no usable GPU
-            raise self.failure("could not start its builder, which needs an NVIDIA GPU and driver", error) from error
+            raise self.failure(
+                "could not start its builder, which needs a GPU and a driver for its CUDA", error
+            ) from error
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, self._logger)
         if not parser.parse(model):
@@ -130,20 +131,22 @@ class TensorRT:
     def load(self, plan: bytes) -> "LoadedEngine":
         """Raises InputError if TensorRT refuses the plan itself."""
         self._errors.clear()
+        self._warnings.clear()
         try:
             runtime = self.trt.Runtime(self._logger)
         except (TypeError, RuntimeError) as error:
             raise self.failure("could not start its runtime", error) from error
         if (engine := runtime.deserialize_cuda_engine(plan)) is None:
             raise self.failure("refused it", "no reason given", InputError)
+        for warning in dict.fromkeys(self._warnings):  # such as that the plan is from another model of GPU
+            log.warning("TensorRT: %s", warning)
         return LoadedEngine(self, runtime, engine)
 
     def failure(self, what: str, fallback: object, kind: type[DetbakeError] = DetbakeError) -> DetbakeError:
         """An error that carries what TensorRT has logged."""
-        reasons = "; ".join(list(self._errors)[:3]) or str(fallback)
+        # The last ones: TensorRT 11 also logs an error for each tactic that it skips, and then carries on.
+        reasons = "; ".join(list(dict.fromkeys(self._errors))[-4:]) or str(fallback)
         self._errors.clear()
-        if re.search("out ?of ?memory", reasons, re.IGNORECASE):
-            return DetbakeError(f"{OUT_OF_MEMORY} (TensorRT: {reasons})")
         return kind(f"TensorRT {what}: {reasons}")
 
     def _make_logger(self) -> Any:
@@ -152,7 +155,9 @@ class TensorRT:
         class Logger(trt.ILogger):  # type: ignore[name-defined]
             def log(self, severity: Any, message: str) -> None:
                 if int(severity) <= int(trt.ILogger.WARNING):
-                    (warnings if severity == trt.ILogger.WARNING else errors).append(" ".join(message.split()))
+                    line = " ".join(message.split())
+                    (warnings if severity == trt.ILogger.WARNING else errors).append(line)
+                    log.debug("TensorRT: %s", line)
 
         return Logger()
 
@@ -209,7 +214,9 @@ class EngineBinding:
         else:
             runtime_config, context = None, engine.create_execution_context()
         if context is None:
-            raise tensorrt.failure("could not prepare the engine", "the GPU may be out of memory")
+            raise tensorrt.failure(
+                "could not prepare the engine; a smaller batch or size needs less memory", "no reason given"
+            )
         if loaded.is_dynamic and not context.set_input_shape(INPUT_NAME, shape):
             raise tensorrt.failure(f"refused the input shape {list(shape)}", "it is outside the profile", InputError)
         self._context, self._runtime_config, self._loaded = context, runtime_config, loaded

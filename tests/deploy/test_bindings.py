@@ -17,7 +17,6 @@ CLASSES = {
     "builder": "Builder",
     "config": "IBuilderConfig",
     "context": "IExecutionContext",
-    "creator": "IPluginCreatorV3One",
     "engine": "ICudaEngine",
     "parser": "OnnxParser",
     "problem": "ParserError",

@@ -6,20 +6,24 @@ import shlex
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 import pytest
 
-from detbake import DetbakeError, InputError, build_engine
+from detbake import CheckError, DetbakeError, InputError, build_engine
 from detbake.core import progress
+from detbake.core.metadata import ShapeProfile
 from detbake.demo import CHECKPOINTS
+from detbake.deploy.build import installed_target
 from detbake.deploy.engine_files import read_engine
+from detbake.deploy.target import Target
 from detbake.deploy.tensorrt_api import load_tensorrt
 from detbake.plugins.artifact import read_artifact, to_onnx
 from detbake.plugins.builder import Builder
-from tests.support import recorded, seeded
+from tests.support import recorded, seeded, tensorrt_logs
 from tests.support.commands import run
 
 FAMILIES = ["v5", "v7", "v8", "11", "26", "v3u-tiny", "v5u", "x", "retinanet", "fcos", "ssd", "ssdlite"]
@@ -98,16 +102,102 @@ def test_names_reach_the_engine(rtx, exported, tmp_path):
     assert "épi, 猫, c" in run("inspect", tmp_path / "a.engine").stdout
 
 
-def test_a_graph_that_fails_on_part_of_the_profile_is_refused(rtx, exported, tmp_path):
-    model, metadata = read_artifact(exported(dynamic_size=True, nms="none"))
+@pytest.mark.parametrize(
+    ("operator", "operand", "fits", "fails", "where"),
+    [
+        # More cells than the smallest size has, of which TensorRT only warns.
+        ("TopK", [3000], {"min_size": 256}, {"min_size": 64}, "1 at 64x64"),
+        # One size only, of which it says nothing.
+        ("Reshape", None, {"min_size": 256, "max_batch": 1}, {"min_size": 256, "max_size": 320}, "1 at 320x320"),
+        ("Reshape", None, {"min_size": 256, "max_batch": 1}, {"min_size": 256}, "2 at 256x256"),
+    ],
+)
+def test_a_graph_that_fails_on_part_of_the_profile_is_refused(
+    operator, operand, fits, fails, where, rtx, exported, tmp_path
+):
+    model, metadata = read_artifact(exported(dynamic_size=True, batch="dynamic", nms="none"))
     graph = gs.import_onnx(model)
-    # More cells than the smallest size has.
-    best, _ = Builder(graph, "planted").node("TopK", (graph.outputs[1], [3000]), 2, {"axis": 1}).outputs
-    graph.outputs.append(best.to_variable(np.float32))
+    if operator == "TopK":
+        planted, _ = Builder(graph, "planted").node("TopK", (graph.outputs[1], operand), 2, {"axis": 1}).outputs
+    else:
+        (images,) = graph.layer(op="Cast", inputs=graph.inputs, outputs=["planted_cast"], attrs={"to": 1})
+        (planted,) = graph.layer(op="Reshape", inputs=[images, np.array([256 * 256 * 3])], outputs=["planted"])
+    graph.outputs.append(planted.to_variable(np.float32))
     onnx.save(to_onnx(graph, metadata), tmp_path / "a.onnx")
-    build_engine(tmp_path / "a.onnx", tmp_path / "a.engine", min_size=256)
-    with pytest.raises(DetbakeError, match="does not fit the range of shapes"):
-        build_engine(tmp_path / "a.onnx", tmp_path / "a.engine", min_size=64)
+    build_engine(tmp_path / "a.onnx", tmp_path / "a.engine", **fits)
+    with pytest.raises(CheckError, match=f"does not fit the range of shapes: it fails on a batch of {where}"):
+        build_engine(tmp_path / "a.onnx", tmp_path / "b.engine", **fails)
+    assert not (tmp_path / "b.engine").exists()
+
+
+def test_what_tensorrt_10_and_11_log_does_not_fail_a_build(rtx, exported, tmp_path):
+    with tensorrt_logs.replayed_in_builds():
+        done = run("--debug", "build", exported(batch="dynamic"), "-o", tmp_path / "a.engine")
+    assert done.exit_code == 0
+    assert all(line in done.stderr for line in tensorrt_logs.BUILD_WARNINGS + tensorrt_logs.BUILD_ERRORS)
+    assert read_engine(tmp_path / "a.engine")[1].engine.profile.opt[0] == 8  # the batch that streams run at
+
+
+def test_skipped_tactics_do_not_hide_why_a_build_failed(rtx, exported):
+    model, metadata = read_artifact(exported(nms="onnx"))
+    shapes = ShapeProfile(*[(1, *metadata.size)] * 3)
+    with (
+        tensorrt_logs.replayed_in_builds(),
+        pytest.raises(DetbakeError, match=r"^TensorRT could not build.*(NMS|NonMax)"),
+    ):
+        load_tensorrt().build(model.SerializeToString(), metadata, shapes, False, None)
+
+
+@pytest.fixture
+def full_tensorrt(rtx, monkeypatch):
+    """RTX's builder, driven as full TensorRT's is: with a timing cache."""
+    monkeypatch.setattr("detbake.deploy.build.installed_target", lambda: Target(False, (10, 3, 0), has_plugin=False))
+
+
+def test_a_damaged_timing_cache_is_replaced(full_tensorrt, exported, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    build_engine(exported(), tmp_path / "a.engine")
+    (cache,) = tmp_path.glob("detbake/TensorRT-10.3.0*.timing")
+    cache.write_bytes(b"damaged")
+    build_engine(exported(), tmp_path / "a.engine")
+    assert cache.read_bytes() != b"damaged"
+
+
+def test_a_build_needs_no_cache_folder(full_tensorrt, exported, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert build_engine(exported(), tmp_path / "a.engine").engine.sha256
+
+
+def test_plugins_are_looked_up_in_the_real_registry(rtx):
+    assert [load_tensorrt().has_plugin(name) for name in ("MyelinWeightsTransformPlugin", "EfficientNMS_TRT")] == [
+        True,
+        False,
+    ]
+
+
+def test_jetpack_6_0_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr("detbake.deploy.build.load_tensorrt", lambda: SimpleNamespace(is_rtx=False, version=(8, 6, 2)))
+    with pytest.raises(InputError, match=r"10\.3 or later.*8\.6\.2"):
+        installed_target()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.engine", []),
+        ("a.engine.json", []),
+        ("notes.txt", ["--timing-cache", "notes.txt"]),
+        ("a.trt11.onnx", ["--print-command", "--for", "11"]),
+    ],
+)
+def test_a_users_file_is_replaced_only_on_request(name, options, full_tensorrt, exported, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text("mine")
+    done = run("build", exported(), "-o", "a.engine", *options)
+    assert (done.exit_code, "--overwrite" in done.stderr, (tmp_path / name).read_text()) == (2, True, "mine")
+    assert run("build", exported(), "-o", "a.engine", *options, "--overwrite").exit_code == 0
+    assert (tmp_path / name).read_bytes() != b"mine"
 
 
 def test_eval_names_the_command_for_an_engine_that_is_fit(rtx, exported, labelled_shapes, tmp_path, monkeypatch):
@@ -214,6 +304,7 @@ def test_a_command_leaves_an_existing_engine_its_metadata(rtx, exported, tmp_pat
     metadata = build_engine(exported(), tmp_path / "a.engine")
     assert run("build", exported("fcos"), "-o", tmp_path / "a.engine", "--print-command", "--for", "11").exit_code == 0
     assert read_engine(tmp_path / "a.engine")[1] == metadata
+    assert json.loads((tmp_path / "a.trt11.json").read_text())["family"] == "fcos"
 
 
 @pytest.fixture
