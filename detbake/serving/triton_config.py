@@ -1,21 +1,89 @@
-"""The `config.pbtxt` of the network, and of the pipeline in front of it."""
+"""The `config.pbtxt` and the model file of the network, and the config of the pipeline in front of it."""
 
 import json
+import logging
+from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+from onnx import ModelProto, helper, numpy_helper, shape_inference
+
+from detbake.core.errors import InputError
+from detbake.core.files import read_input
 from detbake.core.metadata import METADATA_KEY, Metadata
 from detbake.core.spec import SERVED_INPUT, SERVED_OUTPUTS
+from detbake.plugins.artifact import parse_onnx, with_nms
+
+log = logging.getLogger(__name__)
 
 Backend = Literal["tensorrt", "onnxruntime", "python"]
 LABELS = "labels.txt"
 _USUAL_BATCH = 8
 _BATCHING = {"dynamic_batching": {"max_queue_delay_microseconds": 1000}}
+# onnxruntime's CUDA provider would otherwise quietly cut FP32 to ten bits of mantissa.
+_CUDA_WITHOUT_TF32 = {"name": "cuda", "parameters": {"key": "use_tf32", "value": "0"}}
 _ENUM_FIELDS = ("data_type", "kind")
 
 
-def most_pictures(metadata: Metadata) -> int:
-    """In one run of the network."""
-    return metadata.batch or (metadata.engine.profile.max[0] if metadata.engine else _USUAL_BATCH)
+def largest_batch(metadata: Metadata, backend: Backend) -> int:
+    """The most images in one run of the network."""
+    if metadata.batch:
+        return metadata.batch
+    if metadata.engine:
+        return metadata.engine.profile.max[0]
+    # Triton refuses an engine whose profile is below max_batch_size, and trtexec's default profile is one image.
+    return 1 if backend == "tensorrt" else _USUAL_BATCH
+
+
+def network_file(artifact: Path, metadata: Metadata, backend: Backend) -> bytes:
+    """Return the model file for a backend, which must compute what `Detector` computes.
+
+    Triton's onnxruntime backend cannot be given the session options of `plugins.session`.
+
+    Raises:
+        InputError: For INT8 on that backend.
+    """
+    if backend == "tensorrt" and not (metadata.batch or metadata.engine):
+        log.warning(
+            "the profile of %s is unknown, so Triton will run one image at a time. For larger batches, give the JSON "
+            "that `detbake build --print-command` wrote with --metadata",
+            artifact,
+        )
+    if backend == "tensorrt":
+        return read_input(artifact)
+    if backend == "onnxruntime" and metadata.precision == "int8":
+        raise InputError(
+            f"{artifact} is INT8, which Triton's onnxruntime backend can compute wrongly: its integer kernels overflow "
+            "on some CPUs, and it has no setting against that. Use --backend python, or package an engine"
+        )
+    model = parse_onnx(artifact)
+    if metadata.nms_form == "static" and metadata.target != "cpu" and metadata.nms.rule != "none":
+        model, _ = with_nms(model, metadata, "static", metadata.nms, for_onnxruntime=True)
+    if backend == "onnxruntime":
+        _keep_padding_from_fusing(model)
+    return model.SerializeToString()
+
+
+def _keep_padding_from_fusing(model: ModelProto) -> None:
+    """Before 1.32, onnxruntime moves zero padding into a MaxPool, where padding means minus infinity.
+
+    It does so only if every bit of the value is clear, so padding with -0.0 computes the same and is left alone.
+    """
+    graph = model.graph
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    pooled = {node.input[0] for node in graph.node if node.op_type == "MaxPool"}
+    pads = [node for node in graph.node if node.op_type == "Pad" and node.output[0] in pooled]
+    if not pads:
+        return
+    types = {
+        value.name: value.type.tensor_type.elem_type for value in shape_inference.infer_shapes(model).graph.value_info
+    }
+    for pad in pads:
+        value = pad.input[2] if len(pad.input) > 2 else ""
+        if not value or (value in constants and not numpy_helper.to_array(constants[value]).any()):
+            zero = np.array(-0.0, helper.tensor_dtype_to_np_dtype(types[pad.output[0]]))
+            graph.initializer.append(numpy_helper.from_array(zero, name := f"{pad.output[0]}.negative_zero"))
+            pad.input[:] = [*pad.input[:2], name, *pad.input[3:]]
 
 
 def network_config(name: str, metadata: Metadata, backend: Backend) -> str:
@@ -27,32 +95,35 @@ def network_config(name: str, metadata: Metadata, backend: Backend) -> str:
     )
     outputs[-1]["label_filename"] = LABELS
     is_on_cpu = backend == "python" or metadata.target == "cpu"
+    accelerators = {"execution_accelerators": {"gpu_execution_accelerator": _CUDA_WITHOUT_TF32}}
     return _text(
         {
             "name": name,
             "backend": backend,
-            "max_batch_size": most_pictures(metadata) if is_batched else 0,
+            "max_batch_size": largest_batch(metadata, backend) if is_batched else 0,
             "input": [images],
             "output": outputs,
             **(_BATCHING if is_batched else {}),
+            **({"optimization": accelerators} if backend == "onnxruntime" and not is_on_cpu else {}),
             "instance_group": {
                 "count": 1,
-                "kind": "KIND_CPU" if is_on_cpu else "KIND_GPU" if metadata.engine else "KIND_AUTO",
+                "kind": "KIND_CPU" if is_on_cpu else "KIND_GPU" if backend == "tensorrt" else "KIND_AUTO",
             },
         }
     )
 
 
-def pipeline_config(name: str, network: str, metadata: Metadata, instances: int) -> str:
+def pipeline_config(name: str, network: str, metadata: Metadata, instances: int, backend: Backend = "python") -> str:
     kinds = ("INT32", "FP32", "FP32", "INT32", "STRING", "INT32")
     shapes = ([1], [-1, 4], [-1], [-1], [-1], [2])
     # In ASCII, which every protobuf parser reads alike.
     parameters = {METADATA_KEY: json.dumps(json.loads(metadata.to_json())), "network": network}
+    parameters["network_batch"] = str(batch := largest_batch(metadata, backend))
     return _text(
         {
             "name": name,
             "backend": "python",
-            "max_batch_size": max(_USUAL_BATCH, most_pictures(metadata)),
+            "max_batch_size": max(_USUAL_BATCH, batch),
             "input": [_tensor(SERVED_INPUT, "STRING", [1])],
             "output": [_tensor(*layout) for layout in zip(SERVED_OUTPUTS, kinds, shapes, strict=True)],
             **_BATCHING,

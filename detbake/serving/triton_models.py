@@ -17,7 +17,6 @@ from detbake.deploy.runner import Prepared, finish_outputs
 from detbake.images.prepare import as_batch, fit
 from detbake.images.reading import Encoded, read_picture
 from detbake.plugins.reference import NmsOutputs
-from detbake.serving.triton_config import most_pictures
 
 
 class Pipeline:
@@ -27,7 +26,8 @@ class Pipeline:
         config = json.loads(arguments["model_config"])
         parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
         metadata = Metadata.from_json(parameters[METADATA_KEY], "config.pbtxt")
-        self._detector = Detector.from_runner(_NetworkRunner(metadata, parameters["network"]))
+        runner = _NetworkRunner(metadata, parameters["network"], int(parameters["network_batch"]))
+        self._detector = Detector.from_runner(runner)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Triton has batched these, and each may hold several pictures."""
@@ -73,8 +73,8 @@ def _respond(results: Sequence[Detections | None]) -> Any:
 class _NetworkRunner:
     depth = 1
 
-    def __init__(self, metadata: Metadata, model: str) -> None:
-        self.metadata, self.description, self.batch_size = metadata, model, most_pictures(metadata)
+    def __init__(self, metadata: Metadata, model: str, batch_size: int) -> None:
+        self.metadata, self.description, self.batch_size = metadata, model, batch_size
 
     def prepare(self, picture: Any, color: Any) -> Prepared:
         return Prepared(*fit(read_picture(picture, color), self.metadata))

@@ -23,6 +23,7 @@ from detbake import DetbakeError, Detector, InputError, build_engine, package_tr
 from detbake.core.metadata import Metadata
 from detbake.images.sources import list_pictures
 from detbake.plugins.artifact import read_artifact
+from tests.support import seeded
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns
 from tests.support.pictures import write_twins
@@ -178,6 +179,50 @@ def test_an_engines_config(rtx, exported, tmp_path):
     assert (config.backend, config.max_batch_size, list(config.input[0].dims)) == ("tensorrt", 12, [256, 256, 3])
     assert config.instance_group[0].kind == model_config_pb2.ModelInstanceGroup.KIND_GPU
     assert (tmp_path / "models/a_network/1/model.plan").read_bytes() == (tmp_path / "a.engine").read_bytes()
+
+
+def test_an_engine_whose_profile_is_unknown_gets_one_image_at_a_time(exported, tmp_path, caplog):
+    (tmp_path / "a.engine").write_bytes(b"a plan from trtexec")
+    package_triton(tmp_path / "a.engine", tmp_path / "models", metadata=exported(batch="dynamic"))
+    config = parsed(tmp_path / "models/a_network")
+    assert (config.max_batch_size, list(config.input[0].dims)) == (1, [256, 256, 3])
+    assert config.instance_group[0].kind == model_config_pb2.ModelInstanceGroup.KIND_GPU
+    assert parsed(tmp_path / "models/a").parameters["network_batch"].string_value == "1"
+    assert "--print-command" in caplog.text
+
+
+def test_int8_is_refused_on_onnxruntimes_backend(exported, shapes, tmp_path):
+    int8 = exported(target="cpu", precision="int8", calib=shapes)
+    with pytest.raises(InputError, match="--backend python"):
+        package_triton(int8, tmp_path / "models")
+    assert not (tmp_path / "models").exists()
+    package_triton(int8, tmp_path / "models", backend="python")
+
+
+def test_onnxruntimes_backend_is_kept_from_tf32(exported, tmp_path):
+    package_triton(exported(), tmp_path, name="a")
+    (cuda,) = parsed(tmp_path / "a_network").optimization.execution_accelerators.gpu_execution_accelerator
+    assert (cuda.name, dict(cuda.parameters)) == ("cuda", {"use_tf32": "0"})
+
+
+PADDING_ERRORS = """
+import sys, numpy as np, onnxruntime as ort
+feed = {"images": np.random.default_rng(0).integers(0, 256, (1, *map(int, sys.argv[3:]), 3), np.uint8)}
+scores = lambda file, **options: ort.InferenceSession(file, **options).run(None, feed)[1]
+print(*(abs(scores(file) - scores(sys.argv[1], disabled_optimizers=["Pad_Fusion"])).max() for file in sys.argv[1:3]))
+"""
+
+
+def test_zero_padding_survives_an_onnxruntime_with_default_options(upstream, exported, seeded_model, tmp_path):
+    if not (old := upstream / "onnxruntime-1.23").is_dir():
+        pytest.skip("needs the onnxruntime that `make test` installs")
+    file = exported(seeded_model("v3u-tiny").path, size=seeded.SIZE, nms="none")
+    package_triton(file, tmp_path, name="a")
+    arguments = [file, tmp_path / "a_network/1/model.onnx", *map(str, read_artifact(file)[1].size)]
+    environment = os.environ | {"PYTHONPATH": str(old)}
+    printed = subprocess.check_output([sys.executable, "-c", PADDING_ERRORS, *arguments], env=environment)
+    as_exported, as_packaged = map(float, printed.split())
+    assert as_exported > 1e-3 > 1e-6 > as_packaged
 
 
 def test_only_its_own_models_are_replaced(exported, tmp_path):
