@@ -1,44 +1,40 @@
-"""Drawing detections on their picture."""
+"""Drawing detections on their image."""
 
 import colorsys
-import re
-from functools import lru_cache
+import logging
+from contextlib import suppress
+from functools import cache, lru_cache
 from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from detbake.core.detections import Detections
-from detbake.core.errors import DetbakeError
 
-_FONTS = (
-    ("matplotlib", "mpl-data/fonts/ttf/DejaVuSans.ttf"),
-    ("noto_cjk_sans_jp_regular", "NotoSansCJKjp-Regular.otf"),
-)
-"""From packages, as servers have no fonts. The first has the alphabets, and the second Chinese, Japanese and Korean."""
-_EAST_ASIAN = re.compile("([\u2e80-\ud7ff\uf900-\uffef\U00020000-\U0003ffff]+)")
+log = logging.getLogger(__name__)
 
 
 def annotate(pixels: np.ndarray, found: Detections) -> Image.Image:
     """Draw on a copy of uint8 RGB [H, W, 3], with the best score on top."""
-    picture = Image.fromarray(pixels)
-    draw = ImageDraw.Draw(picture)
-    line = max(2, round(max(picture.size) / 400))
+    image = Image.fromarray(pixels)
+    draw = ImageDraw.Draw(image)
+    line = max(2, round(max(image.size) / 400))
     size = 6 * line
     for index in reversed(range(len(found))):
         left, top, right, bottom = found.boxes[index].tolist()
         color = _class_color(int(found.class_ids[index]))
         draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=color, width=line)
-        label = f"{' '.join(found.class_names[index].split())} {found.scores[index]:.2f}"
-        runs = [(text, _font(n % 2, size)) for n, text in enumerate(_EAST_ASIAN.split(label)) if text]
+        label = *_runs(" ".join(found.class_names[index].split())), (f" {found.scores[index]:.2f}", _default_font())
+        runs = [(text, _font(file, size)) for text, file in label]
         width, height = sum(font.getlength(text) for text, font in runs) + 2 * line, size + 2 * line
-        x, y = max(0, min(left, picture.width - width)), max(0, top - height)
+        x, y = max(0, min(left, image.width - width)), max(0, top - height)
         draw.rectangle((x, y, x + width, y + height), fill=color)
         for text, font in runs:
             draw.text((x + line, y + size + line / 2), text, fill="black", font=font, anchor="ls")
             x += font.getlength(text)
-    return picture
+    return image
 
 
 def _class_color(class_id: int) -> tuple[int, ...]:
@@ -46,10 +42,52 @@ def _class_color(class_id: int) -> tuple[int, ...]:
     return tuple(round(255 * value) for value in colorsys.hsv_to_rgb((0.15 + class_id * 0.618) % 1, 0.6, 1))
 
 
-@lru_cache(maxsize=32)
-def _font(index: int, size: int) -> ImageFont.FreeTypeFont:
-    package, file = _FONTS[index]
-    spec = find_spec(package)  # importing it would take longer than drawing
+@lru_cache(maxsize=4096)
+def _runs(name: str) -> tuple[tuple[str, str], ...]:
+    """Split a class name into pieces of text, each with the file of a font that has its glyphs."""
+    if missing := [character for character in name if _font_with(character) is None]:
+        log.warning(
+            "no installed font has %r, in the class name %r, so it is drawn as an empty box. Install one that has, "
+            "such as with `apt install fonts-noto-cjk fonts-noto-core`",
+            missing[0],
+            name,
+        )
+    return tuple(("".join(text), file or _default_font()) for file, text in groupby(name, _font_with))
+
+
+@cache
+def _default_font() -> str:
+    """DejaVu Sans from matplotlib, as servers have no fonts. Importing matplotlib would take longer than drawing."""
+    spec = find_spec("matplotlib")
     if spec is None or spec.origin is None:
-        raise DetbakeError(f"drawing these labels needs a font: pip install {package}")
-    return ImageFont.truetype(str(Path(spec.origin).parent / file), size)
+        raise ModuleNotFoundError("drawing labels needs matplotlib, for its font", name="matplotlib")
+    return str(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf")
+
+
+@cache
+def _font_with(character: str) -> str | None:
+    if character.isascii():
+        return _default_font()
+    from matplotlib.font_manager import get_font
+
+    for file in _font_files():
+        with suppress(OSError, RuntimeError):  # a damaged font, or one of bitmaps such as coloured emoji
+            if (font := get_font(file)).scalable and font.get_char_index(ord(character)):
+                return file
+    return None
+
+
+@cache
+def _font_files() -> list[str]:
+    """The default font and then the system's, with regular sans-serif faces first."""
+    from matplotlib.font_manager import findSystemFonts
+
+    return [
+        _default_font(),
+        *sorted(findSystemFonts(), key=lambda file: ("Regular" not in file, "Sans" not in file, file)),
+    ]
+
+
+@lru_cache(maxsize=32)
+def _font(file: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(file, size)
