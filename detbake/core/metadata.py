@@ -26,7 +26,7 @@ FORMAT_VERSION = 3
 
 ReferenceKind = Literal["rebuild", "own_network", "own_code", "onnx_network", "onnx_outputs"]
 REFERENCES: dict[ReferenceKind, str] = {
-    "rebuild": "detbake's rebuild of the model from its weights (the model's own code was not run)",
+    "rebuild": "detbake's rebuild from the weights, which takes each layer for upstream's; no code of the model's ran",
     "own_network": "the model's own network, with detbake's decode",
     "own_code": "the model's own code",
     "onnx_network": "the ONNX file's own network, with detbake's decode",
@@ -40,7 +40,7 @@ class Assumption:
     """A guess at something that the checkpoint does not record."""
 
     key: str
-    """What settles it: a key of `--set`, or "size", "family" or "cfg" for those options."""
+    """What settles it: a key of `--set`, "size", "family" or "cfg" for those options, or another word."""
     text: str
     """What was assumed, in words that follow "Assuming"."""
     flag: str

@@ -43,6 +43,7 @@ from detbake.models.custom import CustomModel
 from detbake.models.hubs import locate
 from detbake.models.loading import load_checkpoint
 from detbake.models.model import Model
+from detbake.models.norm_statistics import doubts
 from detbake.plugins.attach import settle_rule
 
 log = logging.getLogger(__name__)
@@ -111,6 +112,7 @@ def export_onnx(
     # A user's own network may have its size built in, so it keeps that unless told otherwise.
     takes_any_size = dynamic_size or not (model.fixed_size or isinstance(checkpoint, CustomModel))
     is_tight = target == "cpu" and batch == 1 and takes_any_size and model.preprocess.placement != "stretch"
+    settled = {"size": size is not None, "padding": is_tight}
     metadata = Metadata(
         family=loaded.family,
         class_names=loaded.class_names,
@@ -127,7 +129,7 @@ def export_onnx(
         target=target,
         minimal_padding=is_tight,
         overrides=loaded.overrides,
-        assumptions=tuple(guess for guess in model.assumptions if guess.key != "size" or size is None),
+        assumptions=tuple(guess for guess in model.assumptions if not settled.get(guess.key)),
         reference=model.reference,
     )
     log.info("Loaded %s with %d classes from %s (%s)", loaded.family, model.classes, loaded.file, loaded.weights)
@@ -135,6 +137,8 @@ def export_onnx(
         log.info("Assuming %s", assumption.describe())
 
     photos = None if calib is None else Photos.find(Path(calib), metadata)
+    for doubt in doubts(model, list(photos.probes(4)) if photos else ()):
+        log.warning("%s", doubt)
     network, quantization = lower_precision(trace_network(model, metadata), model, metadata, photos, budget)
     metadata = replace(metadata, quantization=quantization)
     exported = assemble(network, model, metadata)

@@ -13,7 +13,8 @@ from detbake.models.checkpoint import Checkpoint
 from detbake.models.codings import CenterSize
 from detbake.models.decode import GridDecoder, unit_anchors
 from detbake.models.layers import Wired
-from detbake.models.model import IMAGENET_MEAN, IMAGENET_STD, NMS_FREE, Model
+from detbake.models.model import IMAGENET_MEAN, IMAGENET_STD, NMS_FREE, Model, guessed_size
+from detbake.models.origins import require_research_code
 from detbake.models.resnet import block, normalised, resnet, staged
 from detbake.models.scores import HEATMAP
 from detbake.models.state import State
@@ -27,7 +28,7 @@ _PREPROCESS = Preprocess(
     interpolation="warp",
 )
 _ASSUMPTION = Assumption(
-    "family", "COCO's mean and std", "--family centernet-pascal, or --set mean=B,G,R and std=B,G,R"
+    "family", "COCO's mean and std", "--family centernet-pascal, or --set mean=B,G,R and --set std=B,G,R"
 )
 
 
@@ -36,9 +37,13 @@ def is_centernet(checkpoint: Checkpoint) -> bool:
 
 
 def load(checkpoint: Checkpoint, pascal: bool) -> Model:
+    require_research_code(checkpoint.module, r"(src\.)?(lib\.)?models\.networks(\.\w+)+")
     state = State(checkpoint.tensors)
     if not (state / "deconv_layers" or state / "ida_up"):
-        raise InputError("it holds a CenterNet on a backbone other than ResNet or the deformable DLA-34")
+        raise InputError(
+            "it holds a CenterNet on a backbone other than ResNet or the deformable DLA-34; "
+            "describe it with detbake.CustomModel"
+        )
     heat = _head(state / "hm")
     network = Wired(
         _forward,
@@ -58,7 +63,7 @@ def load(checkpoint: Checkpoint, pascal: bool) -> Model:
         nms=NMS_FREE,
         size=(512, 512),
         stride=32,
-        assumptions=() if pascal else (_ASSUMPTION,),
+        assumptions=(guessed_size((512, 512)), *([] if pascal else [_ASSUMPTION])),
     )
 
 

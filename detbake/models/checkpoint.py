@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils import prune
 
 from detbake.core.errors import InputError
+from detbake.core.spec import MAX_SIDE, Size
 from detbake.models.overrides import Overrides
-from detbake.models.saved import SavedModule, is_module
+from detbake.models.saved import SavedModule, effective_tensors, is_module, plain
 
 # In order of preference: averaged weights are the ones that training validated.
 _WEIGHT_ENTRIES = (
@@ -30,8 +32,8 @@ class Checkpoint:
     """The module tree, if the whole model was pickled."""
     names: Any = None
     """Class names as recorded: a list, a map from ids, or None."""
-    size: Any = None
-    """The training size as recorded: a number, a pair, or None."""
+    size: Size | None = None
+    """The training size, if it is recorded."""
     cfg: Path | None = None
     """The training config, if the user gave it."""
     published: str | None = None
@@ -46,7 +48,9 @@ class Checkpoint:
 def read_checkpoint(contents: Any) -> Checkpoint:
     entry, weights = _find_weights(contents)
     module = _unwrap(SavedModule(weights)) if is_module(weights) else None
-    state = module.state_dict() if module else weights
+    if module and module.is_live:
+        _apply_pruning(module)
+    state = module.state_dict() if module else effective_tensors(weights)
     # n_averaged is the step counter of torch's own EMA wrapper.
     tensors = {_WRAPPER_PREFIX.sub("", name): value for name, value in state.items() if name != "n_averaged"}
     top = _fields(contents)
@@ -58,8 +62,24 @@ def read_checkpoint(contents: Any) -> Checkpoint:
         tensors=tensors,
         module=module,
         names=next((value for value in names if isinstance(value, list | tuple | dict)), None),
-        size=next((record["imgsz"] for record in settings if record.get("imgsz")), None),
+        size=next(filter(None, (_read_size(record.get("imgsz")) for record in settings)), None),
     )
+
+
+def _read_size(recorded: Any) -> Size | None:
+    """Training keeps `imgsz` as it was typed: 640, 640.0, "1280", [384, 640] or "384,640". Else it tells nothing."""
+    recorded = plain(recorded)
+    text = str([plain(side) for side in recorded] if isinstance(recorded, list | tuple) else recorded)
+    match = re.fullmatch(r"[\[(' ]*(\d{1,5})(?:\.0)?(?:[x,' ]+(\d{1,5})(?:\.0)?)?[\])', ]*", text)
+    sides = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    return sides if 0 < min(sides) <= max(sides) <= MAX_SIDE else None
+
+
+def _apply_pruning(model: SavedModule) -> None:
+    for layer in model.walk():
+        for hook in list(layer.get("_forward_pre_hooks", {}).values()):
+            if isinstance(hook, prune.BasePruningMethod):
+                prune.remove(layer.record, hook._tensor_name)
 
 
 def _fields(value: Any) -> dict[Any, Any]:
@@ -82,8 +102,9 @@ def _find_weights(value: Any, trail: tuple[str, ...] = ()) -> tuple[tuple[str, .
 
 
 def _unwrap(module: SavedModule) -> SavedModule:
-    """See through DataParallel, torch.compile and EMA wrappers."""
+    """See through DataParallel, torch.compile and EMA wrappers. Any other may change what the model computes."""
     children = module.children()
-    if len(children) == 1 and (name := next(iter(children))) in _WRAPPERS:
+    is_wrapper = module.home.startswith("torch.") or re.search("Ema|EMA", module.kind)
+    if is_wrapper and len(children) == 1 and (name := next(iter(children))) in _WRAPPERS:
         return _unwrap(SavedModule(children[name].record))
     return module

@@ -20,6 +20,7 @@ from detbake.models.darknet_layers import HEADS, Layer, Shape, build_layers, sto
 from detbake.models.decode import GridDecoder, as_anchors
 from detbake.models.layers import Wired
 from detbake.models.model import Model
+from detbake.models.overrides import Overrides
 from detbake.models.scores import ScoreRule
 from detbake.models.weights import load_strictly, split_yolo_head
 
@@ -39,8 +40,8 @@ class Description:
     def read(cls, cfg: Path) -> "Description":
         net, *sections = read_cfg(cfg)
         image = Shape(net.whole("channels", 3), net.whole("height", least=1), net.whole("width", least=1))
-        if image.channels != 3 or max(image.height, image.width) > MAX_SIDE:
-            raise net.error(f"the input must have 3 channels, and sides of at most {MAX_SIDE}")
+        if image.channels not in (1, 3) or max(image.height, image.width) > MAX_SIDE:
+            raise net.error(f"the input must have 1 or 3 channels, and sides of at most {MAX_SIDE}")
         return cls(net, image, build_layers(sections, image))
 
     def tensor_shapes(self) -> dict[str, torch.Size]:
@@ -51,7 +52,7 @@ class Description:
         }
 
 
-def load(weights: Path, cfg: Path) -> Model:
+def load(weights: Path, cfg: Path, overrides: Overrides) -> Model:
     description = Description.read(cfg)
     image, layers = description.image, description.layers
     heads = [layer for layer in layers if layer.section.kind in HEADS]
@@ -68,6 +69,7 @@ def load(weights: Path, cfg: Path) -> Model:
     branches, decoder = (_v1_head if last.kind == "detection" else _anchor_heads)(description, heads, classes)
 
     is_padded = description.net.whole("letter_box", int(last.kind == "region"))
+    placement = overrides.take("placement", "center" if is_padded else "stretch")
     assumption = Assumption(
         "placement",
         f"that images are {'padded' if is_padded else 'stretched'}, which depends on the Darknet that trained it",
@@ -79,12 +81,13 @@ def load(weights: Path, cfg: Path) -> Model:
         network=Wired(_forward, body=body, sources=tuple(layer.sources for layer in layers), heads=branches),
         decoder=decoder,
         classes=classes,
-        preprocess=_LETTERBOXED if is_padded else _STRETCHED,
+        preprocess=_STRETCHED if placement == "stretch" else replace(_LETTERBOXED, placement=placement),
         nms=_suppression(last),
         size=(image.height, image.width),
         stride=1 if is_fixed else max(image.width // layer.shape.width for layer in _maps(layers)),
         fixed_size="its connected layers are made for that size" if is_fixed else None,
         assumptions=() if is_sure else (assumption,),
+        channels=image.channels,
     )
 
 
@@ -119,7 +122,8 @@ def _read_weights(path: Path, shapes: dict[str, torch.Size], cfg: Path) -> dict[
 
 def _anchor_heads(description: Description, heads: list[Layer], classes: int) -> tuple[list[nn.Module], GridDecoder]:
     branches, strides, anchors = [], [], []
-    is_region, is_squared = heads[0].section.kind == "region", heads[0].section.whole("new_coords", 0)
+    is_region = heads[0].section.kind == "region"  # which reads neither new_coords nor scale_x_y
+    is_squared = not is_region and heads[0].section.whole("new_coords", 0)
     for head in heads:
         section, maker = head.section, description.layers[head.sources[0]]
         stride = description.image.width // head.shape.width
@@ -141,7 +145,7 @@ def _anchor_heads(description: Description, heads: list[Layer], classes: int) ->
         branches.append(Wired(lambda m, x: [part(x) for part in m.parts], parts=parts, tap=maker.sources[0]))
         strides.append(stride)
         anchors.append(sizes.reshape(-1, 2)[mask].tolist())
-    spreads = tuple(head.section.numbers("scale_x_y", float, [1.0])[0] for head in heads)
+    spreads = tuple(1.0 if is_region else head.section.numbers("scale_x_y", float, [1.0])[0] for head in heads)
     coding = AnchorBoxes("squared_sigmoid" if is_squared else "exp", spreads)
     rule = ScoreRule("softmax" if is_region and heads[0].section.whole("softmax", 0) else "sigmoid", quality=(1.0,))
     return list(branches), GridDecoder(tuple(strides), as_anchors(anchors), coding, rule)
@@ -182,4 +186,6 @@ def _suppression(last: Section) -> NmsSettings:
     plain = NmsSettings(iou=0.4 if last.kind == "detection" else 0.45, multi_label=True)
     powers = {"greedynms": 0.6, "diounms": last.numbers("beta_nms", float, [0.6])[0]}
     kind = last.options.get("nms_kind")
+    if kind == "cornersnms":
+        raise last.error("nms_kind=cornersnms is not reproduced; choose another, such as diounms")
     return replace(plain, rule="diou", diou_power=powers[kind]) if kind in powers else plain

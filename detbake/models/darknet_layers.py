@@ -25,9 +25,15 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 _REFUSED_OPTIONS = (
     *("antialiasing", "binary", "cbn", "coordconv", "dontload", "dontloadscales", "extra", "flatten", "flipped"),
     *("maxpool_depth", "numload", "reverse", "rotate", "scale_wh", "share_index", "stretch", "stretch_sway"),
-    *("stride_x", "stride_y", "sway", "tree", "weights_type", "xnor", "background", "embedding_layer"),
+    *("stride_x", "stride_y", "sway", "tree", "weights_type", "xnor", "background", "embedding_layer", "bin_output"),
 )
 """Each changes what a layer computes. The others that we pass over concern training."""
+_ONLY_VALUES = {
+    "shortcut": {"alpha": (1,), "beta": (1,)},
+    "region": {"coords": (4,), "classfix": (0, 1, 2)},
+    "detection": {"coords": (4,)},
+}
+"""For each kind of layer, options that change its result at any value but these."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,9 @@ def build_layers(sections: list[Section], image: Shape) -> list[Layer]:
         for key in _REFUSED_OPTIONS:
             if section.options.get(key, "0") not in ("0", "none") or key == "share_index" in section.options:
                 raise section.error(f"the option {key} is not read")
+        for key, values in _ONLY_VALUES.get(section.kind, {}).items():
+            if section.numbers(key, float, [values[0]])[0] not in values:
+                raise section.error(f"the option {key} is read only at {values[0]}")
         link = {"route": "layers", "shortcut": "from", "sam": "from", "scale_channels": "from"}.get(section.kind)
         named = [n + index * (n < 0) for n in section.numbers(link, int)] if link else []
         if not all(0 <= source < index for source in named):
@@ -97,6 +106,7 @@ def _convolutional(section: Section, x: Shape) -> tuple[nn.Module, Shape]:
     )
     if x.channels % groups or filters % groups:
         raise section.error(f"{groups} groups do not divide its {x.channels} inputs and {filters} filters")
+    dilation = 1 if size == 1 else dilation
     padding = (size // 2 if section.whole("pad", 0) else section.whole("padding", 0)) * dilation
     is_normalised = bool(section.whole("batch_normalize", 0))
     conv = nn.Conv2d(x.channels, filters, size, stride, padding, dilation, groups, bias=not is_normalised)

@@ -8,6 +8,7 @@ from detbake.core.errors import InputError
 from detbake.models import centernet, fcos_original, ppyolo, ppyoloe, retinanet, ssd, yolov5, yolov8, yolox
 from detbake.models.checkpoint import Checkpoint
 from detbake.models.model import Model
+from detbake.models.yolo_network import is_ultralytics
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,12 @@ FAMILIES = {
     "yolov7": Family(yolov5.is_v5_or_v7, partial(yolov5.load, v7=True), yolov5.has_v7_layers),
     "yolov5": Family(yolov5.is_v5_or_v7, partial(yolov5.load, v7=False)),
     "yolo26": Family(yolov8.has_nms_free_head, partial(yolov8.load, nms_free=True)),
-    "yolo11": Family(yolov8.is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"C3k2"})),
-    "yolov8": Family(yolov8.is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"C2f", "C2", "C3Ghost"})),
-    "yolov5u": Family(yolov8.is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"C3"})),
-    "yolov3u": Family(yolov8.is_ultralytics, yolov8.load),
+    "yolo11": Family(is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"C3k2"})),
+    "yolov8": Family(is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"C2f", "C2", "C3Ghost"})),
+    "yolov5u": Family(is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"C3"})),
+    "yolov3u": Family(is_ultralytics, yolov8.load),
+    "yolox-legacy": Family(yolox.is_yolox, partial(yolox.load, legacy=True), yolox.is_legacy),
     "yolox": Family(yolox.is_yolox, partial(yolox.load, legacy=False)),
-    "yolox-legacy": Family(yolox.is_yolox, partial(yolox.load, legacy=True)),
     "fcos": Family(retinanet.is_retinanet_or_fcos, partial(retinanet.load, fcos=True), retinanet.has_centerness),
     "retinanet": Family(retinanet.is_retinanet_or_fcos, partial(retinanet.load, fcos=False)),
     "ssd": Family(ssd.is_ssd, partial(ssd.load, lite=False)),
@@ -60,6 +61,8 @@ def _why_unrecognised(checkpoint: Checkpoint) -> str:
     first = next(iter(checkpoint.tensors), "none")
     if checkpoint.module is None and first.startswith("model.0."):
         return "it holds a YOLO state dict, which records no architecture; use the .pt file that training wrote"
+    if checkpoint.has("roi_heads"):
+        return "it holds a two-stage detector, such as Faster or Mask R-CNN; detbake exports one-stage detectors only"
     held = str(checkpoint.module) if checkpoint.module else f"a state dict that starts with {first}"
     return (
         f"{held} is none of the detectors that detbake reads ({', '.join(sorted(FAMILIES))}); "

@@ -6,14 +6,16 @@ from typing import Any
 from torch import Tensor
 
 from detbake.core.errors import InputError
+from detbake.core.metadata import Assumption
 from detbake.core.spec import NmsSettings, Preprocess
 from detbake.models.checkpoint import Checkpoint
 from detbake.models.codings import Distances
 from detbake.models.decode import GridDecoder, unit_anchors
 from detbake.models.layers import Wired
-from detbake.models.model import Model
+from detbake.models.model import Model, guessed_size
+from detbake.models.origins import require_research_code
 from detbake.models.resnet import pyramid, resnet
-from detbake.models.retinanet import fcos_tower
+from detbake.models.retinanet import fcos_tower, padding_guess
 from detbake.models.scores import CENTERNESS
 from detbake.models.state import State
 
@@ -27,6 +29,13 @@ _PREPROCESS = Preprocess(
     mean=(102.9801, 115.9465, 122.7717),
     interpolation="antialiased",
 )
+_GUESSES = (
+    Assumption("color", "BGR input", "--set color=rgb"),
+    Assumption(
+        "mean", "input from 0 to 255, less Caffe's means", "--set mean=B,G,R, --set std=B,G,R or --set divisor=N"
+    ),
+)
+_IMPROVED = Assumption("family", "the improved box coding, which deformable layers suggest", "--family fcos-original")
 
 
 def is_original_fcos(checkpoint: Checkpoint) -> bool:
@@ -45,7 +54,10 @@ def is_improved(checkpoint: Checkpoint) -> bool:
 
 def load(checkpoint: Checkpoint, improved: bool) -> Model:
     if not checkpoint.has("backbone.body.stem"):
-        raise InputError("it holds the original FCOS on a backbone other than ResNet or ResNeXt, which is not read")
+        raise InputError(
+            "it holds the original FCOS on neither ResNet nor ResNeXt; describe it with detbake.CustomModel"
+        )
+    require_research_code(checkpoint.module, r"(fcos_core|maskrcnn_benchmark)(\.\w+)+")
     state = State(checkpoint.tensors, eps=0)
     body, fpn, head = state / "backbone.body", state / "backbone.fpn", state / "rpn.head"
     inner, per_group = (body / "layer1.0.conv2").shape()[:2]
@@ -76,8 +88,9 @@ def load(checkpoint: Checkpoint, improved: bool) -> Model:
         classes=(head / "cls_logits").shape()[0],
         preprocess=_PREPROCESS,
         nms=NmsSettings(iou=0.6, multi_label=True, inclusive=True),
-        size=(800, 1333),
+        size=(800, 1344),
         stride=32,
+        assumptions=(guessed_size((800, 1344)), *_GUESSES, *([_IMPROVED] if improved else []), *padding_guess(network)),
     )
 
 

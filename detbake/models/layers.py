@@ -34,6 +34,13 @@ def space_to_depth(x: Tensor) -> Tensor:
     return torch.cat([x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)], 1)
 
 
+def from_grey(network: nn.Module) -> nn.Module:
+    """Let a network of one channel take RGB, which is weighed as OpenCV, Pillow and torchvision do (ITU-R BT.601)."""
+    grey = nn.Conv2d(3, 1, 1, bias=False)
+    grey.weight = nn.Parameter(torch.tensor([0.299, 0.587, 0.114]).view(1, 3, 1, 1))
+    return Wired(lambda m, x: m.model(m.grey(x)), grey=grey, model=network)
+
+
 def pooling_pyramid(x: Tensor, pools: Iterable[nn.Module]) -> Tensor:
     return torch.cat([x, *(pool(x) for pool in pools)], 1)
 

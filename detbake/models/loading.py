@@ -1,6 +1,7 @@
 """From a checkpoint's path to a model that is known to run."""
 
 import hashlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch import nn
 
 from detbake.core.errors import InputError
 from detbake.core.files import PathLike, file_sha256
+from detbake.core.metadata import Assumption
 from detbake.core.spec import MAX_CLASSES, Size, require_count
 from detbake.labels.names import ordered_names
 from detbake.models import custom, darknet, onnx_families
@@ -22,7 +24,8 @@ from detbake.models.darknet_cfg import find_cfg
 from detbake.models.decode import GridDecoder
 from detbake.models.families import FAMILIES, choose_family
 from detbake.models.hubs import Located, locate
-from detbake.models.model import LoadedCheckpoint, Model
+from detbake.models.layers import from_grey
+from detbake.models.model import LoadedCheckpoint, Model, guessed_size
 from detbake.models.overrides import Overrides
 from detbake.models.pdparams import read_pdparams
 from detbake.models.unpickle import unpickle, unpickle_trusted
@@ -42,6 +45,11 @@ def load_checkpoint(
     given = Overrides(overrides)
     if isinstance(source, CustomModel):
         return _named(_settled(_load_custom(source), given, family), names)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"a checkpoint is a path or a detbake.CustomModel; got a {type(source).__name__}. Save a model of a known "
+            "family with torch.save(model, path), or describe the heads of any other with detbake.CustomModel"
+        )
     if family not in (None, _DARKNET, *FAMILIES):
         raise InputError(f"unknown family {family!r}; choose from {', '.join(sorted([_DARKNET, *FAMILIES]))}")
     located = locate(source)
@@ -58,11 +66,27 @@ def load_checkpoint(
 def _settled(loaded: LoadedCheckpoint, overrides: Overrides, family: str | None) -> LoadedCheckpoint:
     """Apply the overrides that every family takes, and drop the guesses that the user has answered."""
     model = loaded.model
-    preprocess = overrides.take_preprocess(model.preprocess)
+    model = replace(model, preprocess=overrides.take_preprocess(model.preprocess))
     overrides.require_all_taken(loaded.family)
-    answered = [*overrides.texts, *(["family"] if family else [])]
-    guesses = tuple(guess for guess in model.assumptions if guess.key not in answered)
-    return replace(loaded, model=replace(model, preprocess=preprocess, assumptions=guesses), overrides=overrides.texts)
+    if model.channels == 1:
+        model = _taking_color(model, overrides)
+
+    def is_answered(guess: Assumption) -> bool:
+        by_set = any(key == guess.key or f"--set {key}=" in guess.flag for key in overrides.texts)
+        return by_set or (guess.key == "family" and family is not None)
+
+    guesses = tuple(guess for guess in model.assumptions if not is_answered(guess))
+    return replace(loaded, model=replace(model, assumptions=guesses), overrides=overrides.texts)
+
+
+def _taking_color(model: Model, overrides: Overrides) -> Model:
+    """Every artifact takes three channels, so a one-channel network gets a conversion to grey before it."""
+    rule = model.preprocess
+    if "color" in overrides or len(set(rule.mean)) > 1 or len(set(rule.std)) > 1:
+        raise InputError("it takes one channel, so it has no colour order, and one mean and one std")
+    network = from_grey(model.network)
+    guesses = tuple(guess for guess in model.assumptions if guess.key != "color")
+    return replace(model, network=network, preprocess=replace(rule, color="rgb"), channels=3, assumptions=guesses)
 
 
 @contextmanager
@@ -86,7 +110,7 @@ def _load_file(
         if family not in (None, _DARKNET):
             raise InputError(f"it holds a {_DARKNET} model, not {family}; leave out --family")
         cfg = cfg or find_cfg(path)
-        return LoadedCheckpoint(darknet.load(path, cfg), _DARKNET, f"with {cfg.name}", ())
+        return LoadedCheckpoint(darknet.load(path, cfg, overrides), _DARKNET, f"with {cfg.name}", ())
     if suffix == ".pdparams":
         checkpoint = Checkpoint("the whole file", read_pdparams(path), cfg=cfg)
     elif cfg is not None:
@@ -100,8 +124,9 @@ def _load_file(
     checkpoint = replace(checkpoint, overrides=overrides)
     family = choose_family(checkpoint, family)
     model = FAMILIES[family].load(checkpoint)
-    if not model.fixed_size:
-        model = replace(model, size=_round_up(checkpoint.size or model.size, model.stride))
+    if checkpoint.size and guessed_size(model.size) in model.assumptions:
+        guesses = tuple(guess for guess in model.assumptions if guess.key != "size")
+        model = replace(model, size=_round_up(checkpoint.size, model.stride), assumptions=guesses)
     has_names = named and checkpoint.names is not None
     names = ordered_names(checkpoint.names, "the checkpoint") if has_names else ()
     return LoadedCheckpoint(model, family, checkpoint.entry, names)
@@ -128,10 +153,9 @@ def _named(loaded: LoadedCheckpoint, given: Sequence[str] | None) -> LoadedCheck
     return replace(loaded, class_names=names)
 
 
-def _round_up(size: Any, stride: int) -> Size:
+def _round_up(size: Size, stride: int) -> Size:
     """As training itself rounds the size that it was asked for."""
-    sides = [size] if isinstance(size, int) else size
-    return -(-int(sides[0]) // stride) * stride, -(-int(sides[-1]) // stride) * stride
+    return -(-size[0] // stride) * stride, -(-size[1] // stride) * stride
 
 
 @torch.no_grad()

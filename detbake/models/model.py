@@ -6,13 +6,18 @@ import onnx_graphsurgeon as gs
 from torch import nn
 
 from detbake.core.metadata import Assumption, ReferenceKind
-from detbake.core.spec import NmsSettings, Preprocess, Size
+from detbake.core.spec import NmsSettings, Preprocess, Size, format_size
 from detbake.models.decode import Decoder, GridDecoder
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 NMS_FREE = NmsSettings(iou=1.0, multi_label=True, rule="none")
 """A form that has to suppress does so at an IoU of 1, which only equal boxes reach."""
+
+
+def guessed_size(size: Size) -> Assumption:
+    """Loading replaces this guess with the size that the checkpoint records, if it does."""
+    return Assumption("size", f"an input of {format_size(size)}, as the file records no training size", "--size")
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class Model:
     """The network in ONNX, where it came that way. `network` then only serves as its reference."""
     reference: ReferenceKind = "rebuild"
     """What `network` and `decoder` are, or were shown to equal."""
+    channels: int = 3
+    """That `network` takes. Loading puts a conversion to grey before a network that takes one."""
 
     @property
     def grid(self) -> GridDecoder:

@@ -11,7 +11,7 @@ import numpy as np
 from torch import nn
 
 from detbake.core.errors import InputError
-from detbake.core.spec import Color, Interpolation, Preprocess
+from detbake.core.spec import Color, Interpolation, Preprocess, parse_size
 from detbake.models.decode import Anchors, as_anchors
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -74,6 +74,8 @@ class Overrides:
         return rule
 
     def require_all_taken(self, family: str) -> None:
+        if "size" in self._unused:
+            raise InputError("--set size is for the prior boxes of an SSD's state dict; give --size instead")
         for key in self._unused:
             raise InputError(
                 f"--set {key} has no effect on this {family} model, which either records it or has none; leave it out"
@@ -99,6 +101,11 @@ def _positive(text: str) -> float:
     if number <= 0:
         raise ValueError(text)
     return number
+
+
+def _epsilon(text: str) -> float:
+    """torch refuses an epsilon of zero, which frozen norms may have."""
+    return 1e-30 if float(text) == 0 else _positive(text)
 
 
 def _per_channel(text: str, is_valid: Callable[[float], bool] = math.isfinite) -> tuple[float, ...]:
@@ -129,12 +136,13 @@ _KEYS: dict[str, tuple[Callable[[str], Any], str]] = {
     "anchors": (_pairs, "a width and a height in pixels for each anchor, finest level first, such as 10,13,16,30"),
     "color": _choice(*get_args(Color)),
     "divisor": (_positive, "a number above 0, such as 255 or 1"),
-    "eps": (_positive, "a number above 0, such as 1e-5"),
+    "eps": (_epsilon, "a number such as 1e-5, or 0"),
     "head": _choice("one2one", "one2many"),
     "interpolation": _choice(*get_args(Interpolation)),
     "mean": (_per_channel, "one number, or three such as 0.485,0.456,0.406"),
     "pad": (_pad, "one whole number from 0 to 255, or three for red, green and blue"),
     "placement": _choice("center", "top_left", "stretch", aliases={"top-left": "top_left", "centre": "center"}),
+    "size": (partial(parse_size, stride=1), "one number or HEIGHTxWIDTH"),
     "std": (partial(_per_channel, is_valid=lambda std: std > 0), "one number above 0, or three"),
 }
 """Each key's parser, and what it takes."""
@@ -146,5 +154,5 @@ def _parse(key: str, text: str) -> Any:
     parser, expected = _KEYS[key]
     try:
         return parser(text)
-    except (KeyError, ValueError):
+    except (KeyError, ValueError, InputError):
         raise InputError(f"--set {key} takes {expected}; got {text!r}") from None

@@ -26,6 +26,12 @@ _ANCHORS = {
     2: [[10, 14], [23, 27], [37, 58], [81, 82], [135, 169], [344, 319]],
 }
 """The stock configs', by the number of levels."""
+_MATRIX_NMS = NmsSettings(iou=0.45, multi_label=True, rule="matrix", inclusive=True)
+_ANCHOR_GUESS = Assumption("anchors", "the stock config's anchors", "--cfg FILE, or --set anchors=W,H,W,H,...")
+_NORMALISATION_GUESS = Assumption(
+    "mean", "ImageNet's mean and std", "--cfg FILE, or --set mean=R,G,B and --set std=R,G,B"
+)
+_CONFIG_GUESS = Assumption("cfg", "the stock config's resizing, activations, scores and NMS", "--cfg FILE")
 
 
 def is_ppyolo(checkpoint: Checkpoint) -> bool:
@@ -45,6 +51,13 @@ def load(checkpoint: Checkpoint, v2: bool) -> Model:
     levels = len(outputs)
     sizes = config.get("YOLOv3Head.anchors", _ANCHORS[levels])
     masks = config.get("YOLOv3Head.anchor_masks", [range(3 * n, 3 * n + 3) for n in reversed(range(levels))])
+    given = checkpoint.overrides.take_anchors([len(mask) for mask in masks][::-1])
+    anchors = given[::-1] if given else as_anchors([[sizes[index] for index in mask] for mask in masks])
+    config.require("BBoxPostProcess.decode.downsample_ratio", 32)
+    if config.get("BBoxPostProcess.decode.conf_thresh", 0) > NmsSettings.conf:
+        raise InputError(f"{config.path} drops boxes by their objectness alone (conf_thresh), which is not reproduced")
+    spread = config.get("BBoxPostProcess.decode.scale_x_y", 1.0 if config.get("BBoxPostProcess.decode", None) else 1.05)
+    side = 640 if v2 else 608 if levels == 3 else 512
     # Of the stock models, only the small ones with two levels predict no IoU.
     is_iou_aware = config.get("YOLOv3Head.iou_aware", levels == 3 and not checkpoint.cfg)
     factor = config.get("YOLOv3Head.iou_aware_factor", 0.5 if v2 and not checkpoint.cfg else 0.4)
@@ -52,7 +65,7 @@ def load(checkpoint: Checkpoint, v2: bool) -> Model:
     network = Wired(
         _forward,
         body=_resnet(state / "backbone"),
-        neck=(_pan if v2 else _fpn)(state / "neck"),
+        neck=_pan(state / "neck", config.activation("PPYOLOPAN", "mish")()) if v2 else _fpn(state / "neck"),
         heads=[_head(output, len(mask), classes, is_iou_aware) for output, mask in zip(outputs, masks, strict=True)],
     )
     state.require_all_used()
@@ -60,27 +73,23 @@ def load(checkpoint: Checkpoint, v2: bool) -> Model:
         network=network,
         decoder=GridDecoder(
             tuple(32 >> level for level in range(levels)),
-            as_anchors([[sizes[index] for index in mask] for mask in masks]),
-            AnchorBoxes("exp", spread=config.get("BBoxPostProcess.decode.scale_x_y", 1.05)),
+            anchors,
+            AnchorBoxes("exp", spread),
             ScoreRule(quality=(1 - factor, factor) if is_iou_aware else (1.0,)),
+            pairs_per_class=config.pairs_per_class("BBoxPostProcess.nms"),
             clip="last_pixel" if config.get("BBoxPostProcess.decode.clip_bbox", True) else None,
         ),
         classes=classes,
         preprocess=config.preprocess(IMAGENET),
-        nms=_suppression(config),
-        size=config.size(640 if v2 else 608 if levels == 3 else 512),
+        nms=config.suppression("BBoxPostProcess.nms", _MATRIX_NMS),
+        size=config.size(side),
         stride=32,
-        assumptions=() if checkpoint.cfg else (Assumption("cfg", "the stock config's anchors", "--cfg FILE"),),
+        assumptions=(
+            *config.guesses(side, _NORMALISATION_GUESS),
+            *([] if config.get("YOLOv3Head.anchors", None) else [_ANCHOR_GUESS]),
+            *([] if checkpoint.cfg else [_CONFIG_GUESS]),
+        ),
     )
-
-
-def _suppression(config: PaddleConfig) -> NmsSettings:
-    section = config.get("BBoxPostProcess.nms", {})
-    if section.get("name", "MatrixNMS") != "MatrixNMS":
-        return NmsSettings(iou=section.get("nms_threshold", 0.5), multi_label=True)
-    if section.get("use_gaussian"):
-        raise InputError(f"{config.path} asks for Gaussian Matrix NMS, and only the linear kind is reproduced")
-    return NmsSettings(iou=0.45, multi_label=True, rule="matrix", inclusive=not section.get("normalized"))
 
 
 def _forward(m: Any, x: Tensor) -> list[Tensor]:
@@ -154,9 +163,7 @@ def _fpn(state: State) -> nn.Module:
     )
 
 
-def _pan(state: State) -> nn.Module:
-    mish = nn.Mish()
-
+def _pan(state: State, activation: nn.Module) -> nn.Module:
     def stage(block: State) -> nn.Module:
         inner = block / "conv_module"
         steps = [pair / half for pair in inner.members() for half in (0, 1)]
@@ -164,15 +171,15 @@ def _pan(state: State) -> nn.Module:
             steps[3] = inner / "spp"
         return Wired(
             lambda m, x: m.join(torch.cat([m.worked(x), m.passed(x)], 1)),
-            worked=nn.Sequential(*(_unit(step, mish) for step in (block / "conv1", *steps))),
-            passed=_unit(block / "conv2", mish),
-            join=_unit(block / "conv3", mish),
+            worked=nn.Sequential(*(_unit(step, activation) for step in (block / "conv1", *steps))),
+            passed=_unit(block / "conv2", activation),
+            join=_unit(block / "conv3", activation),
         )
 
     return Wired(
         both_ways,
         down=[stage(block) for block in (state / "fpn").members()],
-        down_routes=[_unit(route, mish) for route in (state / "fpn_transition").members()],
+        down_routes=[_unit(route, activation) for route in (state / "fpn_transition").members()],
         up=[stage(block) for block in (state / "pan").members()],
-        up_routes=[_unit(route, mish, 2) for route in (state / "pan_transition").members()],
+        up_routes=[_unit(route, activation, 2) for route in (state / "pan_transition").members()],
     )

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from detbake.core.errors import InputError
 from detbake.core.metadata import Assumption
 from detbake.core.spec import NmsSettings
 from detbake.models.checkpoint import Checkpoint
@@ -14,13 +13,17 @@ from detbake.models.codings import Distances
 from detbake.models.decode import GridDecoder, unit_anchors
 from detbake.models.layers import Wired, spatial_pyramid
 from detbake.models.model import Model
+from detbake.models.norm_statistics import settle_activation
 from detbake.models.paddle_config import IMAGENET, PLAIN, PaddleConfig
 from detbake.models.path_aggregation import both_ways
 from detbake.models.resnet import staged
 from detbake.models.scores import CLASS
 from detbake.models.state import State
 
-_ACTIVATIONS = {"swish": nn.SiLU, "silu": nn.SiLU, "relu": nn.ReLU}
+_SECTIONS = ("CSPResNet", "CustomCSPPAN", "PPYOLOEHead")
+_OR_SET = "--cfg FILE, or --set mean=R,G,B and --set std=R,G,B"
+_IMAGENET_GUESS = Assumption("family", "PP-YOLOE's ImageNet mean and std", f"--family ppyoloe-plus, {_OR_SET}")
+_PLUS_GUESS = Assumption("family", "PP-YOLOE+'s input from 0 to 1", f"--family ppyoloe, {_OR_SET}")
 
 
 def is_ppyoloe(checkpoint: Checkpoint) -> bool:
@@ -38,11 +41,12 @@ def load(checkpoint: Checkpoint, plus: bool) -> Model:
     body, neck, head = state / "backbone", state / "neck", state / "yolo_head"
     for training_only in (state / "aux_head", head / "anchor_points", head / "stride_tensor"):
         training_only.discard()
-    in_body, in_neck, in_head = (_Parts(config, name) for name in ("CSPResNet", "CustomCSPPAN", "PPYOLOEHead"))
+    in_body, in_neck, in_head = (_Parts(config, name) for name in _SECTIONS)
     stem = [in_body.unit(body / "stem.conv1", 2), in_body.unit(body / "stem.conv2")]
     stem += [in_body.unit(body / "stem.conv3")] if body / "stem.conv3" else []
     bins, classes = tuple((head / "proj_conv.weight").values()), (head / "pred_cls.0").shape()[0]
     strides = tuple(32 >> level for level in range(len((head / "pred_cls").members())))
+    config.require("PPYOLOEHead.fpn_strides", list(strides))
     network = Wired(
         _forward,
         body=staged(nn.Sequential(*stem), [in_body.stage(stage) for stage in (body / "stages").members()]),
@@ -56,19 +60,24 @@ def load(checkpoint: Checkpoint, plus: bool) -> Model:
         heads=[in_head.head(head, level, len(bins), classes) for level in range(len(strides))],
     )
     state.require_all_used()
-    assumptions = [] if plus else [Assumption("family", "PP-YOLOE's ImageNet normalisation", "--family ppyoloe-plus")]
-    assumptions += [Assumption("cfg", "the stock config's size and Swish", "--cfg FILE")]
+    preprocess = config.preprocess(PLAIN if plus else IMAGENET)
+    guesses = config.guesses(640, _PLUS_GUESS if plus else _IMAGENET_GUESS)
+    if not any(config.get(f"{section}.act", None) for section in _SECTIONS):
+        guesses += (settle_activation(network, preprocess, checkpoint.overrides),)
+    if not checkpoint.cfg:
+        guesses += (Assumption("cfg", "the stock config's resizing, cell offset and NMS", "--cfg FILE"),)
+    coding = Distances(config.get("PPYOLOEHead.grid_cell_offset", 0.5), bins)
     return Model(
         network=network,
         decoder=GridDecoder(
-            strides, unit_anchors(strides), Distances(config.get("PPYOLOEHead.grid_cell_offset", 0.5), bins), CLASS
+            strides, unit_anchors(strides), coding, CLASS, pairs_per_class=config.pairs_per_class("PPYOLOEHead.nms")
         ),
         classes=classes,
-        preprocess=config.preprocess(PLAIN if plus else IMAGENET),
-        nms=NmsSettings(iou=config.get("PPYOLOEHead.nms.nms_threshold", 0.7), multi_label=True),
+        preprocess=preprocess,
+        nms=config.suppression("PPYOLOEHead.nms", NmsSettings(iou=0.7, multi_label=True)),
         size=config.size(640),
         stride=32,
-        assumptions=() if checkpoint.cfg else tuple(assumptions),
+        assumptions=guesses,
     )
 
 
@@ -84,10 +93,7 @@ class _Parts:
     """Builds the blocks of one section of the config, which has its own activation."""
 
     def __init__(self, config: PaddleConfig, section: str) -> None:
-        name = config.get(f"{section}.act", "swish")
-        if name not in _ACTIVATIONS:
-            raise InputError(f"{config.path} gives {section} the activation {name!r}, which is not read")
-        self.activation = _ACTIVATIONS[name]
+        self.activation = config.activation(section, "swish")
 
     def unit(self, state: State, stride: int = 1) -> nn.Sequential:
         return nn.Sequential((state / "conv").conv(stride), (state / "bn").norm(), self.activation())

@@ -1,12 +1,40 @@
 """A read-only view of a pickled module tree, whose errors name the layer."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 
 from detbake.core.errors import InputError
+
+TRUST_ADVICE = "if you trust the file and its library is installed, add --trust-checkpoint"
+ARGUMENTS = "__arguments__"
+"""Where a stand-in keeps the arguments that it was called with."""
+_COUNTERS = ("total_ops", "total_params")
+
+
+def recorded_arguments(value: object) -> tuple[Any, ...]:
+    return tuple(getattr(value, ARGUMENTS, ()))
+
+
+def plain(value: Any) -> Any:
+    """Python's own number or list for a tensor, a NumPy value or the stand-in of a NumPy number."""
+    if type(value).__name__ == "scalar" and len(arguments := recorded_arguments(value)) == 2:
+        code = recorded_arguments(arguments[0])[0]
+        return np.frombuffer(arguments[1], code).item() if re.fullmatch(r"[iuf]\d", code) else value
+    return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
+
+
+def effective_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With pruning masks applied, and without the counters that the profiler thop leaves in every layer."""
+    kept = {name: value for name, value in tensors.items() if name.rpartition(".")[2] not in _COUNTERS}
+    for name in [name.removesuffix("_orig") for name in kept if name.endswith("_orig")]:
+        if f"{name}_mask" in kept:
+            kept[name] = kept.pop(f"{name}_orig").detach() * kept.pop(f"{name}_mask")
+    return kept
 
 
 def is_module(value: object) -> bool:
@@ -26,6 +54,11 @@ class SavedModule:
     def home(self) -> str:
         """The Python module that defined the class."""
         return type(self.record).__module__
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it comes from a trusted checkpoint, and so has its own forward pass."""
+        return isinstance(self.record, nn.Module)
 
     def __str__(self) -> str:
         return f"{self.path or 'the model'} ({self.home}.{self.kind})"
@@ -52,17 +85,19 @@ class SavedModule:
 
     def require_only(self, *known: str) -> None:
         """Refuse parts that our forward pass would leave out: they mean that the class was modified."""
+        if self.is_live:  # its own forward pass is run, or compared with
+            return
         for name, child in self.children().items():
             if name not in known:
-                raise InputError(f"unknown layer {child} inside {self}")
-        for name, parameter in self.get("_parameters", {}).items():
-            if parameter is not None and name not in known:
-                raise InputError(f"unexpected tensor {self.name_of(name)} in {self}")
+                raise InputError(f"unknown layer {child} inside {self}; {TRUST_ADVICE}")
+        for name in self.tensors():
+            if name not in known:
+                raise InputError(f"unexpected tensor {self.name_of(name)} in {self}; {TRUST_ADVICE}")
 
     def tensors(self) -> dict[str, Tensor]:
         """This layer's own parameters and buffers."""
         members = {**self.get("_parameters", {}), **self.get("_buffers", {})}
-        return {name: value for name, value in members.items() if isinstance(value, Tensor)}
+        return effective_tensors({name: value for name, value in members.items() if isinstance(value, Tensor)})
 
     def tensor(self, name: str) -> Tensor:
         if name not in (tensors := self.tensors()):

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from detbake.core.errors import InputError
+from detbake.models.origins import unknown_layer
 from detbake.models.saved import SavedModule
 from detbake.models.weights import load_strictly
 
@@ -21,16 +21,11 @@ _SETTINGS: dict[str, tuple[str, ...]] = {
 }
 
 
-def unknown_layer(saved: SavedModule) -> InputError:
-    return InputError(
-        f"unknown layer {saved}; if you trust the file and its library is installed, add --trust-checkpoint"
-    )
-
-
 def rebuild_torch_layer(saved: SavedModule) -> nn.Module:
     kind = "BatchNorm2d" if saved.kind == "SyncBatchNorm" else saved.kind
     if kind not in _SETTINGS:
         raise unknown_layer(saved)
+    saved.require_only(*saved.tensors())
     arguments = [saved.setting(name) for name in _SETTINGS[kind]]
     if kind == "Conv2d":
         # A convolution without a bias records None; one that lost its bias records nothing.

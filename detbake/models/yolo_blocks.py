@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from detbake.core.errors import InputError
 from detbake.models.layers import Wired, chain, pooling_pyramid, space_to_depth
+from detbake.models.origins import replaced_forward, unknown_layer
 from detbake.models.saved import SavedModule
-from detbake.models.torch_layers import rebuild_torch_layer, unknown_layer
+from detbake.models.torch_layers import rebuild_torch_layer
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def _block(saved: SavedModule, recipe: Recipe) -> Wired:
 
 
 def rebuild(saved: SavedModule) -> nn.Module:
-    if isinstance(saved.record, nn.Module):  # from a trusted checkpoint, so it has its own forward pass
+    if saved.is_live:
         return saved.record.float()
     if saved.home.startswith("torch."):
         if saved.kind not in ("Sequential", "ModuleList"):
@@ -50,6 +51,8 @@ def rebuild(saved: SavedModule) -> nn.Module:
     block: Any = _block(saved, recipe)
     if recipe is _CONV and block.bn is None and block.conv.bias is None:  # fusing moves the norm into a bias
         raise InputError(f"layer {saved.name_of('bn')} is missing")
+    if recipe is _CONV and replaced_forward(saved):  # the forward pass of a fused layer leaves out any norm
+        block.bn = None
     return block
 
 

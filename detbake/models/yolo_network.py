@@ -8,10 +8,13 @@ from torch import Tensor, nn
 
 from detbake.core.errors import InputError
 from detbake.models.checkpoint import Checkpoint
-from detbake.models.saved import SavedModule
+from detbake.models.origins import YOLO_CLASSES, require_upstream
+from detbake.models.own_code import CUSTOM_ADVICE
+from detbake.models.saved import TRUST_ADVICE, SavedModule
 from detbake.models.yolo_blocks import rebuild
 
 _OTHER_TASKS = {"Segment": "segmentation", "Pose|Keypoint": "pose", "OBB": "rotated-box", "Classify": "classification"}
+_BOXES_ONLY = "detbake exports box detectors only. To export its boxes alone, describe them with detbake.CustomModel"
 
 
 class YoloNetwork(nn.Module):
@@ -42,16 +45,62 @@ def layer_kinds(checkpoint: Checkpoint) -> set[str]:
     return {layer.kind for layer in layers.walk()}
 
 
+def is_ultralytics(checkpoint: Checkpoint) -> bool:
+    """Whether it holds a layer list from the Ultralytics package, or from a fork that keeps its head."""
+    if checkpoint.module is None or not layer_kinds(checkpoint):
+        return False
+    *_, head = checkpoint.module.child("model").children().values()
+    return checkpoint.module.home.startswith("ultralytics") or head.get("reg_max") is not None
+
+
 def detection_head(checkpoint: Checkpoint, kinds: Sequence[str]) -> tuple[SavedModule, SavedModule]:
-    """The pickled model and its last layer, which must be one of `kinds`."""
+    """The pickled model and its last layer, which must be one of `kinds` or, if it is trusted, derive from one."""
     assert checkpoint.module is not None
     *_, head = checkpoint.module.child("model").children().values()
+    lineage = [kind.__name__ for kind in type(head.record).__mro__]
     for pattern, task in _OTHER_TASKS.items():
-        if re.search(pattern, head.kind):
-            raise InputError(f"layer {head} is a {task} head; detbake exports box detectors only")
-    if head.kind not in kinds:
-        raise InputError(f"unknown head {head}")
+        if re.search(pattern, " ".join(lineage)):
+            raise InputError(f"layer {head} is a {task} head; {_BOXES_ONLY}")
+    if not set(lineage) & set(kinds):
+        trust = "" if head.is_live else f". For a subclass of Detect: {TRUST_ADVICE}"
+        raise InputError(f"unknown head {head}; {CUSTOM_ADVICE}{trust}")
     return checkpoint.module, head
+
+
+def require_no_extra_values(head: SavedModule, expected: int) -> None:
+    """Forks keep the name Detect for heads that predict more than a box and its scores."""
+    if (extra := head.get("no", expected) - expected) > 0:
+        raise InputError(
+            f"layer {head} predicts {extra} more values for each box than a detector does, as a head for landmarks "
+            f"(keypoints), masks or angles would; {_BOXES_ONLY}"
+        )
+
+
+def require_known_code(saved: SavedModule) -> None:
+    """Unless the file is trusted, our forward passes take the place of its own, so it must hold upstream's classes."""
+    if not saved.is_live:
+        require_upstream([saved, *saved.child("model").walk()], YOLO_CLASSES)
+        saved.require_only("model", "criterion", "stride", "class_weights")
+
+
+def is_stock(saved: SavedModule, head: SavedModule) -> bool:
+    """Whether the parts that detbake replaces even in a trusted model, its wiring and its decode, are upstream's."""
+    try:
+        require_upstream([saved, *head.walk()], YOLO_CLASSES)
+    except InputError:
+        return False
+    return True
+
+
+def input_channels(saved: SavedModule) -> int:
+    config = saved.get("yaml") or {}
+    channels = config.get("channels", config.get("ch", 3))
+    first = saved.child("model").child("0")
+    if first.kind == "Conv":  # which may have been replaced without a change to the config
+        channels = first.child("conv").setting("in_channels")
+    if channels not in (1, 3):
+        raise InputError(f"it takes images of {channels} channels, and detbake's are RGB or grey")
+    return int(channels)
 
 
 def head_strides(head: SavedModule) -> tuple[int, ...]:

@@ -1,13 +1,17 @@
 """Ultralytics' anchor-free head, in YOLOv3u, v5u, v8, 11 and 26: each side's distance, or a distribution over it."""
 
-from torch import nn
+from dataclasses import replace
+
+from torch import Tensor, nn
 
 from detbake.core.errors import InputError
+from detbake.core.metadata import Assumption
 from detbake.core.spec import NmsSettings, Preprocess
 from detbake.models.checkpoint import Checkpoint
 from detbake.models.codings import Distances
 from detbake.models.decode import GridDecoder, unit_anchors
-from detbake.models.model import NMS_FREE, Model
+from detbake.models.model import NMS_FREE, Model, guessed_size
+from detbake.models.own_code import best_class_rows, checked_against_own_code
 from detbake.models.saved import SavedModule
 from detbake.models.scores import CLASS
 from detbake.models.yolo_blocks import rebuild
@@ -15,14 +19,20 @@ from detbake.models.yolo_network import (
     YoloNetwork,
     detection_head,
     head_strides,
+    input_channels,
     input_multiple,
+    is_stock,
+    is_ultralytics,
     layer_kinds,
     output_conv,
+    require_known_code,
 )
 
-
-def is_ultralytics(checkpoint: Checkpoint) -> bool:
-    return bool(layer_kinds(checkpoint) and checkpoint.module and checkpoint.module.home.startswith("ultralytics"))
+_HEAD_GUESS = Assumption(
+    "head",
+    "the NMS-free head, where Ultralytics' predictor takes the other one and NMS unless it is given nms=False",
+    "--set head=one2many",
+)
 
 
 def has_layers(checkpoint: Checkpoint, kinds: set[str]) -> bool:
@@ -34,9 +44,17 @@ def has_nms_free_head(checkpoint: Checkpoint) -> bool:
 
 
 def load(checkpoint: Checkpoint, nms_free: bool = False) -> Model:
-    """YOLO26 has both heads, unless fusing has removed one."""
     saved, head = detection_head(checkpoint, ("Detect",))
-    head.require_only("cv2", "cv3", "dfl", "one2one_cv2", "one2one_cv3")
+    require_known_code(saved)
+    head.require_only("cv2", "cv3", "dfl", "one2one_cv2", "one2one_cv3", "stride", "anchors", "strides")
+    # YOLO26 has both heads, unless fusing has removed one.
+    has_choice = nms_free and "cv2" in head.children()
+    if has_choice:
+        nms_free = checkpoint.overrides.take("head", "one2one") == "one2one"
+    elif "head" in checkpoint.overrides and has_nms_free_head(checkpoint):
+        only = "one2one" if nms_free else "one2many"
+        if checkpoint.overrides.take("head") != only:
+            raise InputError(f"only the {only} head is left by {'fusing' if nms_free else '--family'}")
     locator, classifier = (head.child(f"one2one_{name}" if nms_free else name) for name in ("cv2", "cv3"))
     strides, classes, bin_count = head_strides(head), head.setting("nc"), head.setting("reg_max")
     bins = tuple(head.child("dfl").child("conv").tensor("weight").flatten().tolist()) if bin_count > 1 else ()
@@ -46,7 +64,20 @@ def load(checkpoint: Checkpoint, nms_free: bool = False) -> Model:
         [_branch(locator.child(level), 4 * bin_count), _branch(classifier.child(level), classes)]
         for level in map(str, range(len(strides)))
     ]
-    return describe(YoloNetwork(saved, branches), strides, bins, classes, nms_free)
+    model = describe(YoloNetwork(saved, branches), strides, bins, classes, nms_free)
+    guesses = (guessed_size(model.size), *([_HEAD_GUESS] if has_choice else []))
+    model = replace(model, assumptions=guesses, channels=input_channels(saved))
+    if not saved.is_live:
+        return model
+
+    def detect(pixels: Tensor) -> Tensor:
+        vars(head.record).update(export=False, xyxy=False, shape=None)
+        if "one2one_cv2" in head.children():
+            head.record.end2end = nms_free
+        table = saved.record.float().eval()(pixels)[0][0]
+        return table if nms_free else best_class_rows(table[:4].T, table[4:].T)
+
+    return checked_against_own_code(model, detect, is_stock(saved, head))
 
 
 def describe(

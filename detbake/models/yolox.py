@@ -1,47 +1,92 @@
 """YOLOX: no anchors, centre and size, objectness. Its checkpoints hold tensors alone, whose shapes give the model."""
 
 from collections import OrderedDict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from detbake.core.errors import InputError
 from detbake.core.metadata import Assumption
 from detbake.core.spec import NmsSettings, Preprocess
 from detbake.models.checkpoint import Checkpoint
 from detbake.models.codings import CenterSize
 from detbake.models.decode import GridDecoder, unit_anchors
-from detbake.models.layers import space_to_depth, spatial_pyramid
-from detbake.models.model import IMAGENET_MEAN, IMAGENET_STD, Model
+from detbake.models.layers import Wired, from_grey
+from detbake.models.model import IMAGENET_MEAN, IMAGENET_STD, Model, guessed_size
+from detbake.models.norm_statistics import WRONG_SCALE, measure_fit, settle_activation
+from detbake.models.origins import require_upstream, unknown_layer
+from detbake.models.overrides import Overrides
+from detbake.models.own_code import CUSTOM_ADVICE, best_class_rows, checked_against_own_code
+from detbake.models.saved import SavedModule
 from detbake.models.scores import OBJECTNESS
+from detbake.models.torch_layers import rebuild_torch_layer
 from detbake.models.weights import count_members, load_strictly, shape_of
+from detbake.models.yolox_network import EPS, STRIDES, Head, Neck, Scale
 
-_STRIDES = (8, 16, 32)
 _CURRENT = Preprocess(rounding="down", placement="top_left", restore="nominal", color="bgr", divisor=1.0)
 _LEGACY = replace(_CURRENT, color="rgb", divisor=255.0, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+_UNIT = replace(_CURRENT, divisor=255.0)
+_SCALING_KEYS = ("divisor", "mean", "std")
+_CLASSES = {
+    r"yolox\.models\.network_blocks": "BaseConv DWConv Bottleneck SPPBottleneck CSPLayer CspLayer Focus",
+    r"yolox\.models\.(darknet|losses)": "CSPDarknet CspDarknet IOUloss IouLoss",
+    r"yolox\.models\.(yolox|yolo_pafpn|yolo_head)": "YOLOX YOLOPAFPN YOLOXHead YoloxModule YoloPafpn YoloxHead",
+}
+
+_CURRENT_GUESSES = (
+    Assumption("color", "BGR input", "--set color=rgb"),
+    Assumption(
+        "family",
+        "input from 0 to 255, as since YOLOX 0.1.1",
+        "--family yolox-legacy, or --set divisor=N, --set mean=R,G,B and --set std=R,G,B",
+    ),
+)
+_LEGACY_GUESS = Assumption(
+    "family", "RGB input with ImageNet's mean and std, whose scale its first batch norm saw", "--family yolox"
+)
+_UNIT_GUESS = Assumption("divisor", "input from 0 to 1, whose scale its first batch norm saw", "--set divisor=N", "255")
 
 
 def is_yolox(checkpoint: Checkpoint) -> bool:
     return any(name.startswith("backbone.backbone.dark2.") for name in checkpoint.tensors)
 
 
+def is_legacy(checkpoint: Checkpoint) -> bool:
+    """Whether the first batch norm saw the normalised input that YOLOX took before 0.1.1."""
+    is_told = any(key in checkpoint.overrides for key in _SCALING_KEYS)
+    return not is_told and _trained_input(checkpoint) == _LEGACY
+
+
 def load(checkpoint: Checkpoint, legacy: bool) -> Model:
-    tensors = checkpoint.tensors
-    scale = _Scale(
-        width=shape_of(tensors, "backbone.backbone.stem.conv.bn.weight", rank=1)[0],
-        depth=max(1, count_members(tensors, "backbone.backbone.dark2.1.m")),
-        separable=any(".dconv." in name for name in tensors),
-    )
-    classes = shape_of(tensors, "head.cls_preds.0.weight")[0]
-    with torch.device("meta"):
-        network = nn.Sequential(OrderedDict(backbone=_Neck(scale), head=_Head(scale, classes)))
-    load_strictly(network, tensors)
-    side = 416 if scale.width <= 24 else 640  # nano and tiny
-    return replace(describe(network, _STRIDES, classes, legacy), size=(side, side))
+    network, scale, classes = _network(checkpoint)
+    saved, side = checkpoint.module, 416 if scale.width <= 24 else 640  # nano and tiny
+    model = replace(describe(network, STRIDES, classes, legacy), size=(side, side), channels=scale.channels)
+    guesses = [guessed_size(model.size), *(model.assumptions or [_LEGACY_GUESS])]
+    is_told = any(key in checkpoint.overrides for key in _SCALING_KEYS)
+    if not (legacy or is_told) and _trained_input(checkpoint) == _UNIT:
+        model = replace(model, preprocess=_UNIT)
+        guesses = [guess for guess in guesses if guess.key != "family"] + [_UNIT_GUESS]
+    if saved is None:
+        eps = checkpoint.overrides.take("eps", EPS)
+        for layer in network.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.eps = eps
+        guesses.append(settle_activation(_in_color(network, scale), model.preprocess, checkpoint.overrides))
+        guesses.append(Assumption("eps", f"the batch-norm epsilon of YOLOX's experiments, {EPS:g}", "--set eps=N"))
+    model = replace(model, assumptions=tuple(guesses))
+    if saved is None or not saved.is_live:
+        return model
+
+    def detect(pixels: Tensor) -> Tensor:
+        saved.record.head.decode_in_inference = True
+        table = saved.record(pixels)[0]
+        return best_class_rows(table[:, :4], table[:, 4:5] * table[:, 5:])
+
+    return checked_against_own_code(model, detect)
 
 
 def describe(network: nn.Module, strides: tuple[int, ...], classes: int, legacy: bool) -> Model:
-    assumption = Assumption("family", "BGR input from 0 to 255, as since YOLOX 0.1.1", "--family yolox-legacy")
     return Model(
         network=network,
         decoder=GridDecoder(strides, unit_anchors(strides), CenterSize(), OBJECTNESS),
@@ -50,123 +95,66 @@ def describe(network: nn.Module, strides: tuple[int, ...], classes: int, legacy:
         nms=NmsSettings(iou=0.45),
         size=(640, 640),
         stride=32,
-        assumptions=() if legacy else (assumption,),
+        assumptions=() if legacy else _CURRENT_GUESSES,
     )
 
 
-@dataclass(frozen=True)
-class _Scale:
-    width: int
-    """The stem's channels."""
-    depth: int
-    """The bottlenecks in a short stage."""
-    separable: bool
-
-    def conv3x3(self, inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-        if not self.separable:
-            return _conv(inputs, outputs, 3, stride)
-        return nn.Sequential(OrderedDict(dconv=_conv(inputs, inputs, 3, stride, inputs), pconv=_conv(inputs, outputs)))
-
-
-def _conv(inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1) -> nn.Module:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
-    # YOLOX sets this epsilon in code, so no checkpoint carries it.
-    return nn.Sequential(OrderedDict(conv=conv, bn=nn.BatchNorm2d(outputs, eps=1e-3), act=nn.SiLU()))
-
-
-class _Stem(nn.Module):
-    def __init__(self, outputs: int) -> None:
-        super().__init__()
-        self.conv = _conv(12, outputs, 3)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(space_to_depth(x))
+def _network(checkpoint: Checkpoint) -> tuple[nn.Module, Scale, int]:
+    """The network, its scale and its number of classes. From a state dict, its activations are SiLU."""
+    tensors, saved = checkpoint.tensors, checkpoint.module
+    width, patch_values = shape_of(tensors, "backbone.backbone.stem.conv.conv.weight")[:2]
+    scale = Scale(
+        width=width,
+        depth=max(1, count_members(tensors, "backbone.backbone.dark2.1.m")),
+        separable=any(".dconv." in name for name in tensors),
+        channels=1 if patch_values == 4 else 3,
+    )
+    classes = shape_of(tensors, "head.cls_preds.0.weight")[0]
+    if saved and saved.is_live:
+        own = saved.record.float().eval()
+        head = Wired(Head.forward, **dict(own.head.named_children()))
+        return nn.Sequential(OrderedDict(backbone=own.backbone, head=head)), scale, classes
+    if saved:
+        require_upstream(saved.walk(), _CLASSES)
+    with torch.device("meta"):
+        network = nn.Sequential(OrderedDict(backbone=Neck(scale), head=Head(scale, classes)))
+    load_strictly(network, tensors)
+    if saved:
+        _take_recorded_layers(network, saved)
+    return network, scale, classes
 
 
-class _Bottleneck(nn.Module):
-    def __init__(self, scale: _Scale, channels: int, residual: bool) -> None:
-        super().__init__()
-        self.conv1, self.conv2, self.residual = _conv(channels, channels), scale.conv3x3(channels, channels), residual
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.conv2(self.conv1(x))
-        return x + y if self.residual else y
-
-
-class _CrossStage(nn.Module):
-    def __init__(self, scale: _Scale, inputs: int, outputs: int, repeats: int = 1, residual: bool = False) -> None:
-        super().__init__()
-        half = outputs // 2
-        self.conv1, self.conv2, self.conv3 = _conv(inputs, half), _conv(inputs, half), _conv(outputs, outputs)
-        self.m = nn.Sequential(*(_Bottleneck(scale, half, residual) for _ in range(repeats * scale.depth)))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv3(torch.cat([self.m(self.conv1(x)), self.conv2(x)], 1))
+def _take_recorded_layers(network: nn.Module, saved: SavedModule) -> None:
+    """A pickled model records each activation, epsilon, stride, pooling and shortcut."""
+    if tuple(saved.child("head").setting("strides")) != STRIDES:
+        raise InputError(f"its head has the strides {saved.child('head').get('strides')}; {CUSTOM_ADVICE}")
+    names = dict(network.named_modules())
+    for layer in saved.walk():
+        owner, _, name = layer.path.rpartition(".")
+        if layer.kind == "Bottleneck":
+            names[layer.path].residual = layer.setting("use_add")
+        elif layer.kind == "SPPBottleneck":
+            names[layer.path].m.pools = nn.ModuleList(map(rebuild_torch_layer, layer.child("m").children().values()))
+        elif layer.home.startswith("torch.") and not layer.children() and layer.path in names:
+            setattr(names[owner], name, rebuild_torch_layer(layer))
+        elif not layer.children() and not layer.kind.endswith(("Loss", "loss")) and layer.kind != "MaxPool2d":
+            raise unknown_layer(layer)
 
 
-class _Pooling(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.conv1, self.conv2 = _conv(channels, channels // 2), _conv(2 * channels, channels)
-        self.m = spatial_pyramid()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv2(self.m(self.conv1(x)))
+def _in_color(network: nn.Module, scale: Scale) -> nn.Module:
+    return from_grey(network) if scale.channels == 1 else network
 
 
-class _Darknet(nn.Module):
-    def __init__(self, scale: _Scale) -> None:
-        super().__init__()
-        c1, c2, c3, c4, c5 = (scale.width << stage for stage in range(5))
-        self.stem = _Stem(c1)
-        self.dark2 = nn.Sequential(scale.conv3x3(c1, c2, 2), _CrossStage(scale, c2, c2, 1, residual=True))
-        self.dark3 = nn.Sequential(scale.conv3x3(c2, c3, 2), _CrossStage(scale, c3, c3, 3, residual=True))
-        self.dark4 = nn.Sequential(scale.conv3x3(c3, c4, 2), _CrossStage(scale, c4, c4, 3, residual=True))
-        self.dark5 = nn.Sequential(scale.conv3x3(c4, c5, 2), _Pooling(c5), _CrossStage(scale, c5, c5))
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        fine = self.dark3(self.dark2(self.stem(x)))
-        middle = self.dark4(fine)
-        return fine, middle, self.dark5(middle)
-
-
-class _Neck(nn.Module):
-    def __init__(self, scale: _Scale) -> None:
-        super().__init__()
-        c3, c4, c5 = (scale.width << stage for stage in (2, 3, 4))
-        self.backbone = _Darknet(scale)
-        self.upsample = nn.Upsample(scale_factor=2)
-        self.lateral_conv0, self.C3_p4 = _conv(c5, c4), _CrossStage(scale, c5, c4)
-        self.reduce_conv1, self.C3_p3 = _conv(c4, c3), _CrossStage(scale, c4, c3)
-        self.bu_conv2, self.C3_n3 = scale.conv3x3(c3, c3, 2), _CrossStage(scale, c4, c4)
-        self.bu_conv1, self.C3_n4 = scale.conv3x3(c4, c4, 2), _CrossStage(scale, c5, c5)
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        fine, middle, coarse = self.backbone(x)
-        coarse = self.lateral_conv0(coarse)
-        middle = self.reduce_conv1(self.C3_p4(torch.cat([self.upsample(coarse), middle], 1)))
-        fine = self.C3_p3(torch.cat([self.upsample(middle), fine], 1))
-        middle = self.C3_n3(torch.cat([self.bu_conv2(fine), middle], 1))
-        return fine, middle, self.C3_n4(torch.cat([self.bu_conv1(middle), coarse], 1))
-
-
-class _Head(nn.Module):
-    def __init__(self, scale: _Scale, classes: int) -> None:
-        super().__init__()
-        width, levels = 4 * scale.width, range(len(_STRIDES))
-        self.stems = nn.ModuleList(_conv(width << level, width) for level in levels)
-        self.reg_convs, self.cls_convs = (
-            nn.ModuleList(nn.Sequential(scale.conv3x3(width, width), scale.conv3x3(width, width)) for _ in levels)
-            for _ in range(2)
-        )
-        self.reg_preds, self.cls_preds, self.obj_preds = (
-            nn.ModuleList(nn.Conv2d(width, outputs, 1) for _ in levels) for outputs in (4, classes, 1)
-        )
-
-    def forward(self, features: tuple[Tensor, ...]) -> list[Tensor]:
-        maps = []
-        for level, feature in enumerate(features):
-            shared = self.stems[level](feature)
-            located, classified = self.reg_convs[level](shared), self.cls_convs[level](shared)
-            maps += [self.reg_preds[level](located), self.cls_preds[level](classified), self.obj_preds[level](located)]
-        return maps
+def _trained_input(checkpoint: Checkpoint) -> Preprocess:
+    """The scale of input that the batch norms speak for. Where they cannot tell, it is today's."""
+    network, scale, _ = _network(checkpoint)
+    stem = _in_color(network.get_submodule("backbone.backbone.stem"), scale)
+    log_scale = measure_fit(stem, _CURRENT).log_scale
+    if log_scale < WRONG_SCALE or scale.channels == 1:
+        return _CURRENT
+    if checkpoint.module is None:
+        settle_activation(network, _CURRENT, Overrides())
+    if not measure_fit(network, _CURRENT).is_genuine:
+        return _CURRENT
+    # Normalising makes 4.1, and a mere division by 255 makes 5.5. Upstream had only the first, so it gets the doubt.
+    return _LEGACY if log_scale < 5.0 else _UNIT

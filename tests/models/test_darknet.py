@@ -139,6 +139,6 @@ def test_yolov1_keeps_its_size(recorded_model, tmp_path):
 
 def test_the_export_says_what_it_assumes_and_what_the_plugin_cannot_do(copied, tmp_path):
     done = run("export", copied(), "-o", tmp_path / "a.onnx", "--nms", "plugin")
-    assert "pictures are stretched" in done.stderr
+    assert "images are stretched" in done.stderr
     assert "cannot do this model's DIoU suppression" in done.stderr
     assert "plugin; conf 0.25, IoU 0.45" in done.stdout

@@ -64,11 +64,12 @@ def test_loading_is_strict(change, message, recorded_model, tmp_path):
 
 def test_normalisation_is_stated_or_told(recorded_model, tmp_path):
     path = recorded_model("ppyoloe")
-    assert "--family ppyoloe-plus" in load_checkpoint(path).model.assumptions[0].flag
+    assert any("--family ppyoloe-plus" in guess.flag for guess in load_checkpoint(path).model.assumptions)
     assert load_checkpoint(path, "ppyoloe-plus").model.preprocess.mean == (0, 0, 0)
     (tmp_path / "a.yml").write_text("TestReader:\n  sample_transforms:\n  - NormalizeImage: {norm_type: none}\n")
     loaded = load_checkpoint(path, cfg=tmp_path / "a.yml")
-    assert (loaded.family, loaded.model.preprocess.std, loaded.model.assumptions) == ("ppyoloe-plus", (1, 1, 1), ())
+    assert (loaded.family, loaded.model.preprocess.std) == ("ppyoloe-plus", (1, 1, 1))
+    assert [guess.key for guess in loaded.model.assumptions] == ["size", "activation"]
 
 
 def test_a_config_and_its_bases_give_anchors_and_size(recorded_model, tmp_path):

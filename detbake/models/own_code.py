@@ -1,0 +1,75 @@
+"""With a trusted checkpoint, the model's own forward pass is the reference for detbake's reading of it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from detbake.core.errors import InputError
+from detbake.core.spec import Size
+from detbake.images.prepare import normalise
+from detbake.images.scenes import make_scene
+from detbake.models.model import Model
+
+log = logging.getLogger(__name__)
+
+CUSTOM_ADVICE = "describe the model with detbake.CustomModel, which takes a decode function of your own"
+_ROWS = 100
+
+
+def probe_size(model: Model) -> Size:
+    """Small, and not square, so that swapped axes show."""
+    unit = model.stride * -(-64 // model.stride)
+    return model.size if model.fixed_size else (3 * unit, 4 * unit)
+
+
+@torch.no_grad()
+def checked_against_own_code(model: Model, detect: Callable[[Tensor], Tensor], is_stock: bool = False) -> Model:
+    """Compare `model` with the checkpoint's own inference on a generated image.
+
+    Args:
+        model: The checkpoint's own layers, with detbake's wiring and decode.
+        detect: Runs the checkpoint on float32 [1, channels, H, W]. It gives rows [K, 6] of corners in input pixels,
+            score and class id.
+        is_stock: The wiring and the decode are upstream's classes, so they need not be able to run: an old file often
+            lacks an attribute that a newer library reads.
+
+    Returns:
+        The model, with its `reference` set to what could be shown.
+
+    Raises:
+        InputError: The two disagree.
+    """
+    size = probe_size(model)
+    pixels = torch.from_numpy(normalise(make_scene(size, 0).pixels[None], model.preprocess))[:, : model.channels]
+    boxes, scores = (values[0] for values in model.decoder.decode_all(model.network.eval()(pixels), size))
+    try:
+        rows = detect(pixels.clone())
+        rows = rows[rows[:, 4].argsort(descending=True)]
+    except Exception as error:  # the file's own code may raise anything
+        if not is_stock:
+            raise InputError(f"its own forward pass gives no detections ({error!r}); {CUSTOM_ADVICE}") from error
+        log.warning("The model's own head did not run (%r), so only its other layers are the reference", error)
+        return replace(model, reference="own_network")
+    rows = torch.cat([rows[:_ROWS], rows[:: max(1, len(rows) // _ROWS)]])
+    if not len(rows) or not all(_is_among(row, boxes, scores) for row in rows):
+        raise InputError(
+            "its own forward pass gives other boxes or scores than its layers do with its family's wiring and decode; "
+            + CUSTOM_ADVICE
+        )
+    return replace(model, reference="own_code")
+
+
+def best_class_rows(centered: Tensor, scores: Tensor) -> Tensor:
+    """Rows [K, 6] from centres and sizes [K, 4] and scores [K, classes]."""
+    center, half = centered[:, :2], centered[:, 2:] / 2
+    best, class_ids = scores.max(1, keepdim=True)
+    return torch.cat([center - half, center + half, best, class_ids], 1)
+
+
+def _is_among(row: Tensor, boxes: Tensor, scores: Tensor) -> bool:
+    """Both sides are FP32 PyTorch, so only the order of operations differs. Scores may be tiny, hence their ratio."""
+    same_box = torch.isclose(boxes, row[:4], rtol=0, atol=0.02 + 1e-4 * float(row[:4].abs().max())).all(1)
+    return bool(torch.isclose(scores[same_box, int(row[5])], row[4], rtol=2e-3, atol=1e-8).any())
