@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from detbake.deploy.evaluation import evaluate
     from detbake.deploy.video import detect_video
     from detbake.export.pipeline import export_onnx
+    from detbake.images.pages import split_pages
     from detbake.models.codings import AnchorBoxes, CenterSize, Distances
     from detbake.models.custom import CustomModel
     from detbake.models.scores import ScoreRule
@@ -40,6 +41,7 @@ __all__ = [
     "evaluate",
     "export_onnx",
     "package_triton",
+    "split_pages",
     "validate",
 ]
 
@@ -61,6 +63,7 @@ _HOMES = {
     "detect_video": "deploy.video",
     "package_triton": "serving.triton_repository",
     "evaluate": "deploy.evaluation",
+    "split_pages": "images.pages",
     "validate": "validation.chain",
 }
 

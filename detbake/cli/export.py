@@ -27,7 +27,7 @@ def export(
     ] = None,
     size: Annotated[str | None, Option(help="640, or HEIGHTxWIDTH.  [default: the checkpoint's]")] = None,
     dynamic_size: Annotated[bool, Option("--dynamic-size", help="Accept any multiple of the stride.")] = False,
-    batch: Annotated[str, Option(metavar="N|dynamic", help="Pictures in one run.")] = "1",
+    batch: Annotated[str, Option(metavar="N|dynamic", help="Images in one run.")] = "1",
     conf: Annotated[float | None, Option(help="The lowest score to keep.  [default: as recorded, or 0.25]")] = None,
     iou: Annotated[float | None, Option(help="Overlap at which a box is dropped.  [default: the family's]")] = None,
     max_det: Annotated[
@@ -40,9 +40,11 @@ def export(
         bool | None,
         Option("--agnostic/--per-class", help="Suppress across classes.  [default: as recorded, or per class]"),
     ] = None,
-    max_candidates: Annotated[int | None, Option(help="Box-class pairs that enter NMS, up to 3840.")] = None,
+    max_candidates: Annotated[
+        int | None, Option(help="Box-class pairs that enter NMS.  [default: 3840; more above --max-det 300]")
+    ] = None,
     precision: Annotated[Precision, Option(help="Of the network; decode and NMS stay in fp32.")] = "fp32",
-    calib: Annotated[Path | None, Option(help="A folder of unlabelled photos; int8 needs it.")] = None,
+    calib: Annotated[Path | None, Option(help="A folder of unlabelled images; int8 needs it.")] = None,
     min_agreement: Annotated[
         float | None, Option(help=f"Fail unless int8 agrees this well with fp32.  [default: {DEFAULT_MIN_AGREEMENT:g}]")
     ] = None,
@@ -52,7 +54,7 @@ def export(
     nms: Annotated[NmsChoice, Option(help="The form of NMS in the graph.")] = "auto",
     input: Annotated[InputType, Option(help="uint8 RGB [B,H,W,3], or upstream's float [B,3,H,W].")] = "uint8",
     target: Annotated[
-        ExportTarget, Option(help="cpu is much faster on onnxruntime, and cannot be built.")
+        ExportTarget, Option(help="cpu: optimised for onnxruntime; cannot become a TensorRT engine.")
     ] = "tensorrt",
     overwrite: OverwriteOption = False,
 ) -> None:

@@ -59,5 +59,7 @@ def describe_artifact(metadata: Metadata) -> dict[str, str]:
 
 def describe_detections(found: "Detections") -> str:
     counts = Counter(found.class_names).most_common()
-    place = "" if found.timestamp is None else f" frame {found.frame} at {found.timestamp:.2f} s"
+    place = "" if found.frame is None else f" page {found.frame}"
+    if found.timestamp is not None:
+        place = f" frame {found.frame} at {found.timestamp:.2f} s"
     return f"{found.source}{place}: {', '.join(f'{count} {name}' for name, count in counts) or 'nothing'}"

@@ -44,7 +44,7 @@ from detbake.models.hubs import locate
 from detbake.models.loading import load_checkpoint
 from detbake.models.model import Model
 from detbake.models.norm_statistics import doubts
-from detbake.plugins.attach import settle_rule
+from detbake.plugins.attach import require_room, settle_rule
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +109,7 @@ def export_onnx(
     )
     usual: NmsForm = "static" if settings.rule != "iou" else "onnx" if target == "cpu" else "plugin"
     form = usual if nms == "auto" else nms
+    require_room(form, settings, fixed_shapes=target != "cpu")
     # A user's own network may have its size built in, so it keeps that unless told otherwise.
     takes_any_size = dynamic_size or not (model.fixed_size or isinstance(checkpoint, CustomModel))
     is_tight = target == "cpu" and batch == 1 and takes_any_size and model.preprocess.placement != "stretch"

@@ -57,7 +57,8 @@ def load_checkpoint(
     with _blaming(path):
         loaded = _load_file(located, family, None if cfg is None else locate(cfg).path, trust, names is None, given)
         loaded = _settled(loaded, given, family)
-        _try_out(loaded.model)
+        if loaded.model.graph is None:  # an ONNX import has run already
+            _try_out(loaded.model)
         return _named(
             replace(loaded, file=path.name, sha256=file_sha256(path)), located.names if names is None else names
         )

@@ -10,8 +10,8 @@ from torch import nn
 
 from detbake.core.errors import InputError
 from detbake.core.metadata import Assumption
-from detbake.core.spec import MAX_CANDIDATES, NmsSettings, Preprocess, Size
-from detbake.labels.names import read_yaml
+from detbake.core.spec import MAX_TOP_K, NmsSettings, Preprocess, Size
+from detbake.labels.parsing import read_yaml
 from detbake.models.model import IMAGENET_MEAN, IMAGENET_STD, guessed_size
 from detbake.models.overrides import ACTIVATION_ALIASES, ACTIVATIONS
 
@@ -92,7 +92,7 @@ class PaddleConfig:
         if (conf := max(section.get("score_threshold", 0), section.get("post_threshold", 0))) > 0.05:
             nms = replace(nms, conf=float(conf))
         if (cap := section.get("keep_top_k", -1)) not in (-1, 100):
-            nms = replace(nms, max_det=min(cap, MAX_CANDIDATES))
+            nms = replace(nms, max_det=min(cap, MAX_TOP_K))
         return nms
 
     def pairs_per_class(self, place: str) -> int | None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from detbake.core.errors import InputError
 from detbake.core.metadata import Assumption
-from detbake.core.spec import MAX_CANDIDATES, NmsSettings, Size
+from detbake.core.spec import MAX_TOP_K, NmsSettings, Size
 from detbake.models.checkpoint import Checkpoint
 from detbake.models.decode import GridDecoder
 from detbake.models.layers import Wired
@@ -66,9 +66,9 @@ def recorded_nms(own: Any, score_thresh: float, detections_per_img: int) -> NmsS
     if (conf := float(plain(own.score_thresh))) != score_thresh:
         nms = replace(nms, conf=max(conf, 0.0))
     if (cap := int(plain(own.detections_per_img))) != detections_per_img:
-        if cap > MAX_CANDIDATES:
-            log.warning("The model keeps %d detections an image, and an export at most %d", cap, MAX_CANDIDATES)
-        nms = replace(nms, max_det=min(cap, MAX_CANDIDATES))
+        if cap > MAX_TOP_K:
+            log.warning("The model keeps %d detections an image, and an export at most %d", cap, MAX_TOP_K)
+        nms = replace(nms, max_det=min(cap, MAX_TOP_K))
     return nms
 
 
