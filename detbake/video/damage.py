@@ -1,11 +1,15 @@
 """Noticing lost frames. FFmpeg skips what it cannot parse, and says so only in its process-wide log."""
 
+from pathlib import Path
+
 import av
 from av.container import InputContainer
 
+from detbake.core.files import open_input
+from detbake.video.framing import TRANSPORT_PACKETS, matroska_fault, transport_fault
+
 _MATROSKA_OVERHEAD = 128
 """The most bytes of headers between two packets, with room to spare."""
-_TRANSPORT_PACKETS = (188, 192, 204)
 _ROUNDING = 0.002
 """Matroska keeps its times in milliseconds."""
 
@@ -42,15 +46,20 @@ class Damage:
             self._position = (self._position if is_laced and self._position else packet.pos) + size
         self._end = max(self._end, start + float((packet.duration or 0) * packet.time_base))
 
-    def verdict(self) -> str | None:
-        """What is wrong with a finished video, once its last packet has been followed."""
+    def verdict(self, path: Path | None) -> str | None:
+        """What is wrong with a finished video, once its last packet has been followed. A download has no `path`."""
         container = self._container
         duration = (container.duration or 0) / av.time_base
         # A count of frames shows any loss, and Matroska records its length. Other durations are only roughly right.
         slack = 0 if self._packets < self._video.frames else self._interval + _ROUNDING if self._is_matroska else 1
         if self._end < duration - slack:
             return f"it is truncated at {self._end:.1f} of {duration:.1f} s"
-        is_transport = container.format.name == "mpegts" and container.size > 0
-        if is_transport and all(container.size % size for size in _TRANSPORT_PACKETS):
-            return self.problem or "it is truncated, in the middle of a packet"
-        return self.problem
+        is_transport = container.format.name == "mpegts"
+        if self.problem or not (is_transport or self._is_matroska):
+            return self.problem
+        if path is None or not path.is_file():
+            is_cut = is_transport and container.size > 0 and all(container.size % n for n in TRANSPORT_PACKETS)
+            return "it is truncated in the middle of a packet" if is_cut else None
+        with open_input(path) as file:
+            offset = (transport_fault if is_transport else matroska_fault)(file)
+        return None if offset is None else f"it is damaged or truncated at byte {offset:,} of {container.size:,}"

@@ -143,7 +143,7 @@ class Frames:
                         seconds += 1 / self.rate
             except av.FFmpegError as error:
                 return error.strerror
-            return damage.problem if self.is_live else damage.verdict()
+            return damage.problem if self.is_live else damage.verdict(self.source.file)
 
     def _hand_over(self, frame: Frame) -> None:
         self._number, self._latest = self._number + 1, frame.timestamp

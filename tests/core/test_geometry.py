@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from detbake import InputError
 from detbake.core.geometry import place, tight_canvas
@@ -18,17 +20,36 @@ def test_boxes_are_clipped_to_the_picture():
     assert at.restore(np.array([[-5, 0, 700, 640]])).tolist() == [[0, 0, 1920, 1080]]
 
 
-@pytest.mark.parametrize("seed", range(50))
-def test_the_pictures_own_outline_comes_back(seed):
-    rng = np.random.default_rng(seed)
-    height, width = (int(side) for side in np.exp(rng.uniform(0, 7.5, 2)))
-    rule = Preprocess(rng.choice(["nearest", "down"]), rng.choice(["center", "top_left"]))
-    canvas, at = letterbox(np.full((height, width, 3), 255, np.uint8), (96, 160), rule)
-    assert canvas.shape == (96, 160, 3)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+CANVASES = st.tuples(*[st.integers(1, 10).map(lambda steps: 32 * steps)] * 2)
+ROUNDINGS = st.sampled_from(["nearest", "down", "integer"])
+PLACEMENTS = st.sampled_from(["center", "top_left", "stretch"])
+
+
+@seeded
+@given(st.integers(1, 1500), st.integers(1, 1500), CANVASES, ROUNDINGS, PLACEMENTS, st.booleans())
+def test_the_images_own_outline_comes_back(height, width, size, rounding, placement, is_tight):
+    rule = Preprocess(rounding, placement)
+    size = tight_canvas((height, width), size, rule, 32) if is_tight else size
+    canvas, at = letterbox(np.full((height, width, 3), 255, np.uint8), size, rule)
+    assert canvas.shape == (*size, 3)
     rows, columns = np.nonzero(canvas[..., 0] == 255)
     left, top, right, bottom = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
     first_quarter = np.array([[left, top, (left + right) / 2, (top + bottom) / 2]])
     np.testing.assert_allclose(at.restore(first_quarter), [[0, 0, width / 2, height / 2]], atol=1e-3)
+
+
+@seeded
+@given(
+    st.tuples(st.integers(1, 30_000), st.integers(1, 30_000)),
+    CANVASES,
+    st.builds(Preprocess, ROUNDINGS, PLACEMENTS, st.sampled_from(["exact", "nominal", "centered"])),
+    st.lists(st.floats(-500, 900), min_size=4, max_size=4),
+)
+def test_any_box_comes_back_inside_the_image_with_its_corners_in_order(original, size, rule, numbers):
+    corners = np.sort(np.reshape(numbers, (2, 2)), axis=0)
+    ((left, top, right, bottom),) = place(original, size, rule).restore(corners.reshape(1, 4))
+    assert 0 <= left <= right <= original[1] and 0 <= top <= bottom <= original[0]
 
 
 @pytest.mark.parametrize("interpolation", ["linear", "corners", "cubic", "antialiased", "warp"])

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -119,3 +120,65 @@ def test_inference_never_imports_torch(exported, pictures):
     code = "import sys; sys.modules['torch'] = None; from detbake.cli import main; main()"
     command = [sys.executable, "-c", code, "predict", exported(), pictures[0], "--conf", "0.1"]
     assert "nothing" not in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.parametrize("form", ["plugin", "none"])
+def test_assigning_a_lower_threshold_works_even_during_a_stream(form, exported, pictures):
+    expected, detector = Detector(exported("fcos", conf=0.01))(pictures[2]), Detector(exported("fcos", nms=form))
+    stream = detector.stream([pictures[2]] * 40)
+    assert len(next(stream)) < len(expected)
+    detector.conf = 0.01
+    for found in (detector(pictures[2]), list(stream)[-1]):
+        assert_same(columns(expected), columns(found))
+    with pytest.raises(InputError, match="conf"):
+        detector.conf = 2
+
+
+def test_a_runtime_that_cannot_lower_its_threshold_refuses(detector):
+    fixed = Detector.from_runner(SimpleNamespace(metadata=detector.metadata, description="TensorRT"))
+    with pytest.raises(InputError, match=r"cannot go down to 0\.1"):
+        fixed.conf = 0.1
+    assert fixed.conf == 0.25
+
+
+@pytest.mark.parametrize("one", [np.zeros((9, 9, 3), np.uint8), np.zeros((9, 9), np.uint8), Image.new("L", (9, 9))])
+def test_a_stream_of_one_image_is_refused(one, detector):
+    with pytest.raises(InputError, match="stream takes many images"):
+        next(detector.stream(one, "rgb"))
+
+
+def test_an_array_may_hold_many_images(detector, pictures):
+    for many in (np.zeros((2, 9, 9, 3), np.uint8), np.zeros((2, 9, 9), np.uint8), np.array(pictures[:2], str)):
+        assert len(list(detector.stream(many, "rgb"))) == 2
+
+
+def test_closing_during_a_stream(exported, pictures):
+    detector = Detector(exported(), threads=2)
+    stream = detector.stream(pictures)
+    next(stream)
+    detector.close()
+    with pytest.raises(DetbakeError, match="closed"):
+        list(stream)
+
+
+def test_a_forked_child_can_use_it_or_drop_it(exported, pictures):
+    script = """
+import gc, multiprocessing, sys
+from detbake import Detector
+
+def count(is_dropped):
+    global detector
+    found = [] if is_dropped else [len(found) for found in detector.stream(sys.argv[2:])]
+    detector.close()
+    del detector
+    gc.collect()
+    return found
+
+detector = Detector(sys.argv[1], threads=2, device="cpu")
+expected = [len(found) for found in detector.stream(sys.argv[2:])]
+for is_dropped in (False, True):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(count, [is_dropped]).get(60) == ([] if is_dropped else expected)
+assert sum(expected)
+"""
+    subprocess.run([sys.executable, "-c", script, exported(), *pictures[:8]], check=True)

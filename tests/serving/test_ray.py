@@ -114,3 +114,46 @@ def test_an_output_that_is_not_from_a_run_is_left_alone(tmp_path):
 def test_a_password_in_an_address_is_refused_and_not_shown(exported, tmp_path):
     done = run("predict", exported(), "file://me:hunter2@/photos", "--ray", "--jsonl", tmp_path / "a.jsonl")
     assert (done.exit_code, "may not hold a password" in done.stderr, "hunter2" in done.stderr) == (2, True, False)
+
+
+RECORD = {"source": "a", "width": 1, "height": 1, "boxes": [], "scores": [], "class_ids": [], "class_names": []}
+SETTINGS = {"sha256": "0", "conf": None, "size": None}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.run.json", "a.jsonl.unreadable.txt"])
+def test_every_file_of_a_run_follows_the_rule_for_outputs(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match="--overwrite"):
+        JsonLines(tmp_path / "a.jsonl").check([])
+    with pytest.raises(InputError, match="would overwrite an input"):
+        JsonLines(tmp_path / "a.jsonl", overwrite=True).check([tmp_path / name])
+
+
+def test_overwrite_starts_afresh_and_keeps_the_users_files(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for kind, place in ((JsonLines, tmp_path / "a.jsonl"), (Parquet, str(tmp_path))):
+        ledger = kind(place, overwrite=True)
+        assert ledger.resume(SETTINGS) == set()
+        ledger.add([RECORD])
+        ledger.flush()
+        assert kind(place).resume(SETTINGS) == {"a"}
+        assert ledger.resume(SETTINGS | {"conf": 0.5}) == kind(place).resume(SETTINGS | {"conf": 0.5}) == set()
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_parquet_says_which_images_were_full(tmp_path):
+    ledger = Parquet(str(tmp_path))
+    ledger.add([RECORD, RECORD | {"truncated": True}])
+    ledger.flush()
+    assert pq.read_table(tmp_path)["truncated"].to_pylist() == [False, True]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.run.json"])
+@pytest.mark.parametrize("value", ["1" * 5000, "[" * 100_000], ids=["long number", "deep"])
+def test_json_that_python_refuses_is_named(name, value, tmp_path):
+    ledger = JsonLines(tmp_path / "a.jsonl")
+    ledger.resume(SETTINGS)
+    ledger.add([RECORD])
+    (tmp_path / name).write_text(f'{{"source": {value}}}\n')
+    with pytest.raises(InputError, match=name):
+        ledger.resume(SETTINGS)
