@@ -8,10 +8,8 @@ from av.container import InputContainer
 from detbake.core.files import open_input
 from detbake.video.framing import TRANSPORT_PACKETS, matroska_fault, transport_fault
 
-_MATROSKA_OVERHEAD = 128
-"""The most bytes of headers between two packets, with room to spare."""
-_ROUNDING = 0.002
-"""Matroska keeps its times in milliseconds."""
+_MOST_OVERHEAD = 128
+"""The most bytes of headers between two packets of Matroska or FLV, with room to spare."""
 
 
 class Damage:
@@ -20,6 +18,7 @@ class Damage:
     def __init__(self, container: InputContainer, video: av.VideoStream, rate: float) -> None:
         self._container, self._video, self._interval = container, video, 1 / rate
         self._is_matroska = "matroska" in container.format.name
+        self._is_dense = self._is_matroska or container.format.name == "flv"
         self._end, self._packets = 0.0, 0
         self._position: int | None = None
         self.problem: str | None = None
@@ -36,10 +35,10 @@ class Damage:
         if packet.pts is None or not packet.time_base:
             return
         start = float(packet.pts * packet.time_base)
-        if self._is_matroska and packet.pos is not None:
+        if self._is_dense and packet.pos is not None:
             # A jump in time alone may be a still scene, and a jump in bytes alone an index or padding.
             skipped = 0 if self._position is None else packet.pos - self._position
-            if skipped > _MATROSKA_OVERHEAD and start > self._end + self._interval / 2:
+            if skipped > _MOST_OVERHEAD and start > self._end + self._interval / 2:
                 self.note(frame)
             size = packet.size + sum(extra.data_size for extra in packet.iter_sidedata())  # such as an alpha plane
             is_laced = self._position is not None and packet.pos < self._position  # several packets in one block
@@ -50,8 +49,8 @@ class Damage:
         """What is wrong with a finished video, once its last packet has been followed. A download has no `path`."""
         container = self._container
         duration = (container.duration or 0) / av.time_base
-        # A count of frames shows any loss, and Matroska records its length. Other durations are only roughly right.
-        slack = 0 if self._packets < self._video.frames else self._interval + _ROUNDING if self._is_matroska else 1
+        # A container that counts its frames shows any loss; for the others, durations are only roughly right.
+        slack = 0 if self._packets < self._video.frames else 1
         if self._end < duration - slack:
             return f"it is truncated at {self._end:.1f} of {duration:.1f} s"
         is_transport = container.format.name == "mpegts"

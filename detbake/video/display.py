@@ -6,9 +6,6 @@ from av.sidedata.sidedata import Type
 
 from detbake.images.decoding import reorient
 
-MOST_STRETCH = 16
-"""A pixel that is more times as wide as it is high, or the reverse, comes from a damaged header."""
-
 
 class Display:
     def __init__(self, pixel_aspect: float) -> None:

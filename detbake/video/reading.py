@@ -5,7 +5,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 from types import TracebackType
 
 import av
@@ -14,16 +15,15 @@ from av.container import InputContainer
 
 from detbake.core.errors import InputError
 from detbake.video.damage import Damage
-from detbake.video.display import MOST_STRETCH, Display
+from detbake.video.display import Display
+from detbake.video.opening import open_container, open_source, pixel_aspect
 from detbake.video.sources import VideoSource
 
 log = logging.getLogger(__name__)
 
 FIRST_WAIT, LONGEST_WAIT = 0.5, 8.0
 """Seconds before connecting again. The wait doubles with each failure."""
-_TIMEOUT = 10.0
 _AHEAD = 4
-_FILE_SCHEMES = ("http://", "https://", "ftp://")
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,8 @@ class Frames:
 
     def __init__(self, source: VideoSource, stop: threading.Event | None = None) -> None:
         self.source, self._stop, self._closed = source, stop or threading.Event(), threading.Event()
-        self._container = _open(source)
-        self.is_live = source.is_live and not _is_finished(source, self._container)
-        if source.is_live and not self.is_live and "mp4" in self._container.format.name:
-            # The index may come last, and a server that takes no ranges cannot go back from it.
-            self._container.close()
-            self._container = _open(replace(source, address=f"cache:{source.address}"))
+        self._files = ExitStack()
+        self._container, self.is_live = open_source(source, self._files)
         stream = self._container.streams.best("video")
         self.count = stream.frames or None  # type: ignore[union-attr]
         self.rate = float(stream.guessed_rate or 25)  # type: ignore[union-attr]
@@ -65,7 +61,8 @@ class Frames:
         self._closed.set()
         with self._changed:
             self._changed.notify_all()
-        self._thread.join(1 if self.source.is_live else None)  # a silent camera holds its thread until the timeout
+        self._thread.join(1 if self.is_live else None)  # a silent camera holds its thread until the timeout
+        self._files.close()
 
     def __iter__(self) -> Iterator[Frame]:
         while not self._stop.is_set():
@@ -106,7 +103,7 @@ class Frames:
                     return
                 wait = min(2 * wait, LONGEST_WAIT)
                 try:
-                    container = _open(self.source)
+                    container = open_container(self.source)
                     break
                 except InputError as error:
                     reason = str(error).rpartition(": ")[2]
@@ -119,7 +116,7 @@ class Frames:
         assert isinstance(stream, av.VideoStream)
         # Threads that work by frame delay each frame by several.
         stream.codec_context.thread_type = "SLICE" if self.is_live else "AUTO"
-        damage, display = Damage(container, stream, self.rate), Display(_pixel_aspect(stream))
+        damage, display = Damage(container, stream, self.rate), Display(pixel_aspect(container))
         with container:
             try:
                 for packet in container.demux():
@@ -154,37 +151,3 @@ class Frames:
             self._changed.wait_for(lambda: len(self._waiting) < _AHEAD or self._closed.is_set())
             self._waiting.append(frame)
             self._changed.notify_all()
-
-
-def _open(source: VideoSource) -> InputContainer:
-    # Over UDP, one lost packet smears every frame up to the next key frame.
-    options = {"rtsp_transport": "tcp"} if source.address.lower().startswith("rtsp") else {}
-    if source.address.startswith("cache:"):
-        options["read_ahead_limit"] = "-1"
-    try:
-        container = av.open(source.address, "r", source.format, options, timeout=_TIMEOUT if source.is_live else None)
-    except (av.FFmpegError, ValueError) as error:  # its text holds the address, and with that the password
-        reason = getattr(error, "strerror", None) or "FFmpeg has no support for it here"
-        hint = "; it is no video, or was cut off before its index" * isinstance(error, av.InvalidDataError)
-        raise InputError(f"cannot open {source.name}: {reason}{hint}") from None
-    if not container.streams.video:
-        container.close()
-        raise InputError(f"cannot open {source.name}: it holds no video")
-    if not 1 / MOST_STRETCH <= (aspect := _pixel_aspect(container.streams.best("video"))) <= MOST_STRETCH:
-        container.close()
-        raise InputError(f"cannot open {source.name}: its header makes each pixel {aspect:g} times as wide as high")
-    return container
-
-
-def _pixel_aspect(stream: av.stream.Stream | None) -> float:
-    return float(getattr(stream, "sample_aspect_ratio", None) or 1)
-
-
-def _is_finished(source: VideoSource, container: InputContainer) -> bool:
-    """Whether an address holds a whole file, or a closed playlist, and not a live stream."""
-    if not source.address.lower().startswith(_FILE_SCHEMES):
-        return False
-    if container.format.name in ("hls", "dash"):  # the size is only the playlist's
-        return bool(container.duration)
-    has_index = bool(container.duration) and "matroska" in container.format.name
-    return container.size > 0 or has_index or any(stream.frames for stream in container.streams.video)

@@ -33,7 +33,7 @@ def test_metadata_round_trip(exported):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 3}, "upgrade detbake"), ({"size": None}, "size"), ({"nms": {"depth": 1}}, "not hold valid")],
+    [({"version": 999}, "upgrade detbake"), ({"size": None}, "size"), ({"nms": {"depth": 1}}, "not hold valid")],
 )
 def test_metadata_that_cannot_be_trusted(change, message, exported):
     fields = json.loads(read_artifact(exported())[1].to_json())
