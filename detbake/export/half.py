@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor
 
-from detbake.export.simulator import Simulator, execute
+from detbake.export.simulator import Simulator, execute, is_opaque, operands_of
 from detbake.export.units import has_fixed_weights
 from detbake.plugins.builder import Builder
 
@@ -25,7 +25,7 @@ def value_nodes(graph: gs.Graph) -> list[gs.Node]:
     """The nodes that compute on pixel values, as opposed to shapes."""
     carrying, nodes = {graph.inputs[0].name}, []
     for node in graph.nodes:
-        if node.op != "Shape" and any(tensor.name in carrying for tensor in node.inputs):
+        if node.op != "Shape" and any(tensor.name in carrying for tensor in operands_of(node)):
             nodes.append(node)
             carrying.update(tensor.name for tensor in node.outputs)
     return nodes
@@ -34,7 +34,7 @@ def value_nodes(graph: gs.Graph) -> list[gs.Node]:
 @dataclass(frozen=True)
 class HalfPlan:
     keep_float32: frozenset[str]
-    """The `fragile` nodes, and those of a kind that FP16 is too coarse for."""
+    """The `fragile` nodes, those of a kind that FP16 is too coarse for, and those that cannot be simulated."""
     fragile: frozenset[str]
     """The nodes that read or write a tensor outside FP16's range."""
     input_means: Mapping[str, np.ndarray]
@@ -50,14 +50,19 @@ def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
     convs = [node for node in graph.nodes if has_fixed_weights(node)]
     sums = {conv.name: np.zeros(conv.inputs[1].shape[1] * conv.attrs.get("group", 1), np.float32) for conv in convs}
     peaks: dict[str, float] = {}
+    opaque: set[str] = set()
 
     def measure(node: gs.Node, operands: list[Any]) -> list[Tensor]:
         results = execute(node, operands)
+        if is_opaque(node, operands):
+            # A branch reads its outer tensors by name, where no cast can be put, so their makers stay in FP32 too.
+            outer = {tensor.name for tensor in operands_of(node)[len(node.inputs) :]}
+            opaque.update([node.name], (n.name for n in graph.nodes if outer.intersection(t.name for t in n.outputs)))
         if node.name in sums:
             sums[node.name] += operands[0].mean((0, 2, 3)).cpu().numpy()
         for tensor, result in zip(node.outputs, results, strict=True):
-            low, high = result.amin(), result.amax()
-            peaks[tensor.name] = max(peaks.get(tensor.name, 0), -float(low), float(high))
+            if result.is_floating_point() and result.numel():
+                peaks[tensor.name] = max(peaks.get(tensor.name, 0), -float(result.amin()), float(result.amax()))
         return results
 
     simulator = Simulator(graph)
@@ -78,7 +83,8 @@ def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
         for node in value_nodes(graph)
         if any(is_fragile(tensor, index == 1) for index, tensor in enumerate([*node.inputs, *node.outputs]))
     )
-    return HalfPlan(fragile | _sensitive_nodes(graph), fragile, {name: total / count for name, total in sums.items()})
+    means = {name: total / count for name, total in sums.items()}
+    return HalfPlan(fragile | _sensitive_nodes(graph) | opaque, fragile, means)
 
 
 def _sensitive_nodes(graph: gs.Graph) -> frozenset[str]:

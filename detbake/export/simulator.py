@@ -1,29 +1,38 @@
-"""Running a network graph in torch, node by node, so that any tensor can be measured, changed or differentiated."""
+"""Running a network graph in torch, node by node, so that any tensor can be measured, changed or differentiated.
 
-import math
+A node that torch cannot compute, or computes otherwise than onnxruntime does, is *opaque*: it runs on onnxruntime.
+"""
+
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+import onnxruntime as ort
 import torch
+from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 from torch import Tensor
-from torch.nn import functional
 
 from detbake.core.errors import InputError
+from detbake.models.onnx_operators import OPERATORS, run_in_torch
+from detbake.plugins.artifact import IR_VERSION, OPSET
+from detbake.plugins.session import cpu_session
 
 Visitor = Callable[[gs.Node, list[Any]], list[Tensor]]
-"""Computes a node's outputs from its inputs, usually by way of `execute`."""
+"""Computes a node's outputs from its `operands_of`, usually by way of `execute`."""
+_SMALL = 16
+"""An operand of at most this many values may be a setting, such as axes or scales."""
+_opaque: dict[str, bool] = {}
+"""By a node's operator, settings and input shapes."""
 
 
 class Simulator:
     """Runs on a GPU when torch has one."""
 
     def __init__(self, graph: gs.Graph) -> None:
-        if unknown := sorted({node.op for node in graph.nodes} - _OPERATORS.keys()):
-            raise InputError(f"cannot lower the precision of a network that uses {', '.join(unknown)}; export in fp32")
         self.graph = graph
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._constants = {
@@ -31,7 +40,7 @@ class Simulator:
             for name, tensor in graph.tensors().items()
             if isinstance(tensor, gs.Constant)
         }
-        self._last_reader = {tensor.name: node for node in graph.nodes for tensor in node.inputs}
+        self._last_reader = {tensor.name: node for node in graph.nodes for tensor in operands_of(node)}
         for output in graph.outputs:
             self._last_reader.pop(output.name, None)
 
@@ -46,161 +55,106 @@ class Simulator:
         values = {**self._constants, self.graph.inputs[0].name: first}
         with self.exact_arithmetic():
             for node in self.graph.nodes:
-                results = visit(node, [values.get(tensor.name) for tensor in node.inputs])
+                results = visit(node, [values.get(tensor.name) for tensor in operands_of(node)])
                 values.update(zip((tensor.name for tensor in node.outputs), results, strict=True))
-                for tensor in node.inputs:
+                for tensor in operands_of(node):
                     if self._last_reader.get(tensor.name) is node:
                         values.pop(tensor.name, None)
         return [values[output.name] for output in self.graph.outputs]
 
 
-def execute(node: gs.Node, inputs: Sequence[Any]) -> list[Tensor]:
-    result = _OPERATORS[node.op](*inputs, **node.attrs)
-    return [result] if isinstance(result, Tensor) else list(result)
+def operands_of(node: gs.Node) -> list[gs.Tensor]:
+    """Its inputs, and then the tensors that its branches or its loop body read from the graph around it."""
+    bodies = [value for value in node.attrs.values() if isinstance(value, gs.Graph)]
+    return [*node.inputs, *{name: t for body in bodies for name, t in body._foreign_tensors().items()}.values()]
 
 
-def _pad_sides(x: Tensor, pads: Sequence[int], value: float = 0) -> Tensor:
-    """ONNX lists every axis's start and then every end; torch lists both for each axis, the last axis first."""
-    starts, ends = pads[: len(pads) // 2], pads[len(pads) // 2 :]
-    return functional.pad(
-        x, [side for pair in zip(starts[::-1], ends[::-1], strict=True) for side in pair], value=value
+def execute(node: gs.Node, operands: Sequence[Any]) -> list[Tensor]:
+    return list(_OpaqueNode.apply(node, *operands)) if is_opaque(node, operands) else run_in_torch(node, operands)
+
+
+def is_opaque(node: gs.Node, operands: Sequence[Any]) -> bool:
+    """Found by trying, once for each kind of node, so that no attribute can be ignored unnoticed."""
+    if node.op not in OPERATORS:
+        return True
+    settings = [t.values.tolist() for t in node.inputs if isinstance(t, gs.Constant) and t.values.size <= _SMALL]
+    layouts = [None if value is None else (value.shape, value.dtype) for value in operands]
+    key = repr((node.op, node.attrs, len(node.outputs), settings, layouts))
+    if key not in _opaque:
+        _opaque[key] = not _agrees(node, operands)
+    return _opaque[key]
+
+
+@torch.no_grad()
+def _agrees(node: gs.Node, operands: Sequence[Any]) -> bool:
+    try:
+        ours = run_in_torch(node, operands)
+    except (TypeError, ValueError, RuntimeError, LookupError, AttributeError):
+        return False
+    theirs = _run_on_onnxruntime(node, operands)
+    if [(value.shape, value.dtype) for value in ours] != [(value.shape, value.dtype) for value in theirs]:
+        return False
+    # Sums taken in another order differ by about 1e-6 of a tensor's norm, and another mode by more than 1e-2.
+    return all(
+        torch.equal(a, b) or bool((a.double() - b.double()).norm() <= 1e-4 * b.double().norm())
+        for a, b in zip(ours, theirs, strict=True)
     )
 
 
-def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, pads: Sequence[int] = (0,) * 4, **at: Any) -> Tensor:
-    if pads[:2] != pads[2:]:
-        x, pads = _pad_sides(x, pads), (0, 0)
-    return functional.conv2d(
-        x, weight, bias, at.get("strides", 1), pads[:2], at.get("dilations", 1), at.get("group", 1)
+def _run_on_onnxruntime(node: gs.Node, operands: Sequence[Any]) -> list[Tensor]:
+    given = {t.name: value for t, value in zip(operands_of(node), operands, strict=True) if value is not None}
+    feed = {name: value.detach().cpu().contiguous().numpy() for name, value in given.items()}
+    inputs = [
+        onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(value.dtype), None)
+        for name, value in feed.items()
+    ]
+    outputs = [onnx.ValueInfoProto(name=tensor.name) for tensor in node.outputs if tensor.name]
+    graph = onnx.helper.make_graph([OnnxExporter.export_node(node)], node.op, inputs, outputs)
+    model = onnx.helper.make_model(
+        graph, ir_version=IR_VERSION, opset_imports=[onnx.helper.make_opsetid("", OPSET + 1)]
     )
+    device = next((value.device for value in given.values()), "cpu")
+    try:
+        results = iter(_session(model.SerializeToString()).run(None, feed))
+        return [
+            torch.from_numpy(next(results)).to(device) if tensor.name else torch.zeros(1) for tensor in node.outputs
+        ]
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise InputError(f"the network's {node.op} node {node.name} cannot be run by itself: {error}") from error
 
 
-def _max_pool(x: Tensor, kernel_shape: list[int], pads: Sequence[int] = (0,) * 4, **at: Any) -> Tensor:
-    padded = _pad_sides(x, pads, -math.inf)
-    return functional.max_pool2d(
-        padded, kernel_shape, at.get("strides", 1), 0, at.get("dilations", 1), bool(at.get("ceil_mode"))
+@lru_cache(maxsize=64)
+def _session(model: bytes) -> ort.InferenceSession:
+    return cpu_session(model, 1)
+
+
+class _OpaqueNode(torch.autograd.Function):
+    """Its gradient has the right size but random signs, which serves to weigh the errors of the layers before it."""
+
+    @staticmethod
+    def forward(context: Any, node: gs.Node, *operands: Any) -> tuple[Tensor, ...]:
+        context.node, context.operands = node, [None if value is None else value.detach() for value in operands]
+        results = _run_on_onnxruntime(node, operands)
+        context.results = [result.clone() for result in results]
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        needed = context.needs_input_grad[1:]
+        return None, *(_rough_gradient(context, n, gradients) if need else None for n, need in enumerate(needed))
+
+
+def _rough_gradient(context: Any, index: int, gradients: Sequence[Tensor]) -> Tensor:
+    """Nudge one operand at random, and spread the effect on the weighted outputs evenly over its values."""
+    operands, value = list(context.operands), context.operands[index]
+    signs = torch.empty(value.shape).bernoulli_(generator=torch.Generator().manual_seed(0)).mul_(2).sub_(1).to(value)
+    step = 0.01 * float(value.abs().mean()) + 1e-6  # about what INT8's rounding moves it by
+    operands[index] = value + step * signs
+    effect = sum(
+        float(((after - before) * gradient).nan_to_num(0, 0, 0).square().sum())
+        for after, before, gradient in zip(
+            _run_on_onnxruntime(context.node, operands), context.results, gradients, strict=True
+        )
+        if after.is_floating_point() and after.shape == before.shape
     )
-
-
-def _resize(x: Tensor, roi: Any, scales: Any, sizes: Tensor | None = None, mode: str = "nearest", **at: Any) -> Tensor:
-    size = sizes.tolist() if sizes is not None else [int(n * s) for n, s in zip(x.shape, scales.tolist(), strict=True)]
-    corners = None if mode == "nearest" else at.get("coordinate_transformation_mode") == "align_corners"
-    return functional.interpolate(x, size[2:], mode=mode if mode == "nearest" else f"bi{mode}", align_corners=corners)
-
-
-def _slice(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None) -> Tensor:
-    index = [slice(None)] * x.ndim
-    for n, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        index[n if axes is None else int(axes[n])] = slice(start, end, 1 if steps is None else int(steps[n]))
-    return x[tuple(index)]
-
-
-def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
-    return x.reshape([x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(shape.tolist())])
-
-
-def _unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
-    return x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), axes.tolist()).shape)
-
-
-def _cast(x: Tensor, to: int, **at: Any) -> Tensor:
-    return x.to(getattr(torch, onnx.helper.tensor_dtype_to_np_dtype(to).name))
-
-
-def _divide(a: Tensor, b: Tensor) -> Tensor:
-    return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
-
-
-def _batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, **at: Any) -> Tensor:
-    return functional.batch_norm(x, mean, variance, scale, bias, eps=at.get("epsilon", 1e-5))
-
-
-def _average_pool(x: Tensor, kernel_shape: list[int], pads: Sequence[int] = (0,) * 4, **at: Any) -> Tensor:
-    flags = bool(at.get("ceil_mode")), bool(at.get("count_include_pad"))
-    return functional.avg_pool2d(x, kernel_shape, at.get("strides", 1), list(pads[:2]), *flags)
-
-
-def _upconv(x: Tensor, weight: Tensor, bias: Tensor | None = None, pads: Sequence[int] = (0,) * 4, **at: Any) -> Tensor:
-    geometry = at.get("strides", 1), pads[:2], at.get("output_padding", 0), at.get("group", 1), at.get("dilations", 1)
-    return functional.conv_transpose2d(x, weight, bias, *geometry)
-
-
-def _gemm(a: Tensor, b: Tensor, c: Tensor | int = 0, alpha: float = 1, beta: float = 1, **at: Any) -> Tensor:
-    return alpha * ((a.T if at.get("transA") else a) @ (b.T if at.get("transB") else b)) + beta * c
-
-
-def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def run(x: Tensor, axes: Tensor | None = None, keepdims: int = 1, **at: Any) -> Tensor:
-        return reduce(x, dim=list(range(x.ndim)) if axes is None else axes.tolist(), keepdim=bool(keepdims))
-
-    return run
-
-
-def _filled(shape: Tensor, value: gs.Constant | None = None) -> Tensor:
-    return torch.tensor(np.full(shape.tolist(), value.values[0] if value else np.float32(0)), device=shape.device)
-
-
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(torch, name.lower()) for name in ("Abs", "Erf", "Exp", "Floor", "Neg", "Reciprocal", "Sqrt")},
-    "Add": torch.add,
-    "AveragePool": _average_pool,
-    "BatchNormalization": _batch_norm,
-    "Cast": _cast,
-    "Clip": torch.clamp,
-    "Concat": lambda *parts, axis: torch.cat(parts, axis),
-    "ConstantOfShape": _filled,
-    "Conv": _conv,
-    "ConvTranspose": _upconv,
-    "Div": _divide,
-    "Elu": lambda x, alpha=1.0: functional.elu(x, alpha),
-    "Equal": torch.eq,
-    "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
-    "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
-    "Gather": lambda x, indices, axis=0: x[(slice(None),) * (axis % x.ndim) + (indices,)],
-    "Gemm": _gemm,
-    "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
-    "GridSample": lambda x, grid, mode="bilinear", padding_mode="zeros", align_corners=0: functional.grid_sample(
-        x, grid, mode, padding_mode, bool(align_corners)
-    ),
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
-    "HardSwish": functional.hardswish,
-    "Identity": lambda x: x,
-    "InstanceNormalization": lambda x, w, b, epsilon=1e-5: functional.group_norm(x, x.shape[1], w, b, epsilon),
-    "LayerNormalization": lambda x, w, b=None, axis=-1, epsilon=1e-5, **at: functional.layer_norm(
-        x, x.shape[axis:], w, b, epsilon
-    ),
-    "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
-    "MatMul": torch.matmul,
-    "Max": torch.maximum,
-    "MaxPool": _max_pool,
-    "Min": torch.minimum,
-    "Mish": functional.mish,
-    "Mul": torch.mul,
-    "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
-    "Pad": lambda x, pads, value=None, mode="constant": _pad_sides(
-        x, pads.tolist(), 0 if value is None else value.item()
-    ),
-    "Pow": torch.pow,
-    "Range": lambda start, stop, step: torch.arange(start.item(), stop.item(), step.item()).to(start),
-    "ReduceL2": _reduction(torch.linalg.vector_norm),
-    "ReduceMax": _reduction(torch.amax),
-    "ReduceMean": _reduction(torch.mean),
-    "ReduceSum": _reduction(torch.sum),
-    "Relu": torch.relu,
-    "Reshape": _reshape,
-    "Resize": _resize,
-    "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], device=x.device),
-    "Sigmoid": torch.sigmoid,
-    "Slice": _slice,
-    "Softmax": lambda x, axis=-1: x.softmax(axis),
-    "Softplus": functional.softplus,
-    "Split": lambda x, sizes=None, axis=0, num_outputs=0: (
-        x.chunk(num_outputs, axis) if num_outputs else x.split(sizes.tolist(), axis)
-    ),
-    "Squeeze": lambda x, axes: x.squeeze(axes.tolist()),
-    "Sub": torch.sub,
-    "Tanh": torch.tanh,
-    "Transpose": lambda x, perm: x.permute(perm),
-    "Unsqueeze": _unsqueeze,
-    "Where": torch.where,
-}
+    return signs * (effect / value.numel()) ** 0.5 / step

@@ -25,9 +25,9 @@ ACTIVATIONS = frozenset(
 
 
 def has_fixed_weights(node: gs.Node) -> bool:
-    """A 2-D convolution whose weights and bias are constants."""
+    """A 2-D convolution whose weights and bias are constants, and whose padding is explicit."""
     are_fixed = all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:])
-    return node.op == "Conv" and are_fixed and len(node.inputs[1].shape) == 4
+    return node.op == "Conv" and are_fixed and len(node.inputs[1].shape) == 4 and "auto_pad" not in node.attrs
 
 
 def is_variable(tensor: gs.Tensor) -> bool:

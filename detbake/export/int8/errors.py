@@ -9,7 +9,7 @@ from detbake.export.int8.layout import Layer
 from detbake.export.int8.rounding import RoundedWeights
 from detbake.export.int8.scales import Scaling
 from detbake.export.int8.statistics import pixel_importance
-from detbake.export.simulator import execute
+from detbake.models.onnx_operators import run_in_torch
 
 
 class LayerErrors:
@@ -30,8 +30,8 @@ class LayerErrors:
     def on_output(self, layer: Layer, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> None:
         conv, name, photo = layer.conv, layer.name, self._seen[layer.name]
         quantized = self.scalings[conv.inputs[0].name].quantize(inputs)
-        error = execute(conv, [quantized, self.weights[name].dequantize().to(inputs.device)])[0]
-        error -= execute(conv, [inputs, torch.tensor(conv.inputs[1].values, device=inputs.device)])[0]
+        error = run_in_torch(conv, [quantized, self.weights[name].dequantize().to(inputs.device)])[0]
+        error -= run_in_torch(conv, [inputs, torch.tensor(conv.inputs[1].values, device=inputs.device)])[0]
         importance = pixel_importance(gradient)
         self._means[name][photo] = error[0].flatten(1) @ (importance / importance.sum())
         self._pulls[name][photo] = gradient.sum((0, 2, 3))

@@ -131,7 +131,8 @@ def _keep_in_float(b: Builder, unit: Unit) -> None:
 def _repeat_pixels(b: Builder, resize: gs.Node) -> None:
     """Enlarge a uint8 map by copying whole pixels, where onnxruntime's Resize goes byte by byte."""
     scales, dequantize = resize.inputs[-1], maker_of(resize.inputs[0], "DequantizeLinear")
-    is_plain = resize.attrs.get("mode") == "nearest" and resize.attrs.get("nearest_mode") == "floor"
+    plain = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+    is_plain = all(resize.attrs.get(name) == value for name, value in plain.items())
     if (
         dequantize is None
         or not is_plain

@@ -45,7 +45,7 @@ def _branch(tensor: gs.Tensor) -> _Branch | None:
         return None
     if has_fixed_weights(node) and keeps_centered(node) and geometry_of(node)["group"] == 1:
         return _Branch(source, *weights_of(node), geometry_of(node)["strides"])
-    if node.op == "BatchNormalization":
+    if node.op == "BatchNormalization" and len(source.shape or ()) == 4:
         scale, bias, mean, variance = (constant.values for constant in constants)
         gain = scale / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
         return _Branch(source, np.diag(gain)[..., None, None], bias - mean * gain, [1, 1])
