@@ -117,7 +117,7 @@ def _load_file(
     elif cfg is not None:
         raise InputError("--cfg is for Darknet's .weights and Paddle's .pdparams; this file needs none")
     elif suffix == ".onnx":
-        return onnx_families.load(path, family)
+        return onnx_families.load(path, family, overrides)
     else:
         checkpoint = replace(
             read_checkpoint((unpickle_trusted if trust else unpickle)(path)), published=located.published

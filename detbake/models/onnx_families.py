@@ -1,26 +1,39 @@
-"""Existing ONNX exports of YOLOv5, v7, v8, 11, 26 and YOLOX.
+"""Existing ONNX exports of YOLOv5, v7, v8, 11, 12, 26 and YOLOX.
 
-The file's decode is replaced by ours, so that it can be selected, checked and kept in FP32 like any other. A reading
-of the heads is accepted only if it gives the numbers that the file itself computes.
+The file is the reference. Its network is kept, with any arithmetic on the input. What follows its heads is replaced by
+a decode and NMS settings that are shown to give its final outputs.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import permutations
+import logging
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-import yaml
-from torch import Tensor, nn
+from torch import Tensor
 
 from detbake.core.errors import InputError
-from detbake.core.spec import Size, parse_size
+from detbake.core.metadata import Assumption
+from detbake.core.spec import format_size, parse_size
 from detbake.labels.names import ordered_names
-from detbake.models import yolov5, yolov8, yolox
-from detbake.models.decode import as_anchors, by_value
+from detbake.models.decode import FunctionDecoder, GridDecoder
 from detbake.models.model import LoadedCheckpoint, Model
-from detbake.models.onnx_heads import ForeignGraph, OnnxNetwork, Pick, with_heads
-from detbake.models.weights import YOLO_PARTS
+from detbake.models.onnx_file import OnnxFile, UnreadableError
+from detbake.models.onnx_heads import ForeignGraph, OnnxNetwork, with_heads
+from detbake.models.onnx_input import infer_input
+from detbake.models.onnx_proof import Proof, prove
+from detbake.models.onnx_readings import (
+    Levels,
+    anchor_counts,
+    anchor_reading,
+    branch_readings,
+    measured_readings,
+    strides_of,
+)
+from detbake.models.onnx_tables import are_same_values
+from detbake.models.onnx_tail import Tail
+from detbake.models.overrides import Overrides
+
+log = logging.getLogger(__name__)
 
 _FAMILIES = {
     1: ("yolov5", "yolov7"),
@@ -30,141 +43,150 @@ _FAMILIES = {
 """By the number of convolutions in which a level ends."""
 
 
-@dataclass(frozen=True)
-class _Reading:
-    picks: list[Pick]
-    model: Model
-    """Its network is not yet the real one."""
+@torch.no_grad()
+def load(path: Path, family: str | None, overrides: Overrides) -> LoadedCheckpoint:
+    file = OnnxFile.read(path)
+    try:
+        return _load(file, family, overrides)
+    except UnreadableError as reason:
+        raise file.refusal(reason) from reason
 
 
-def load(path: Path, family: str | None) -> LoadedCheckpoint:
-    foreign = ForeignGraph(path)
-    recorded = {key: _parsed(foreign.properties.get(key)) for key in ("imgsz", "names", "end2end")}
-    size = foreign.size or parse_size("x".join(recorded["imgsz"] or ["640"]), 1)
-    maps, tables = foreign.probe(size)
-    widths = sorted({head.shape[3] for head in maps}, reverse=True)
-    levels = [[index for index, head in enumerate(maps) if head.shape[3] == width] for width in widths]
-    count = len(levels[0]) if levels else 0
-    if count not in _FAMILIES or any(len(level) != count for level in levels):
-        raise _unknown("it does not end in the convolutions of a YOLO head")
+def _load(file: OnnxFile, family: str | None, overrides: Overrides) -> LoadedCheckpoint:
+    graph, takes_bytes, plugin_settings = file.plain_graph()
+    foreign = ForeignGraph(graph)
+    if not foreign.heads:
+        raise UnreadableError("it does not end in the convolutions of a YOLO head")
+    recorded_size = file.recorded("imgsz")
+    size = foreign.size or parse_size(recorded_size or 640, 1)
+    tail = foreign.tail(size)
+    levels = _levels(tail, foreign)
+    count, strides, body = len(levels[0]), strides_of(tail, levels), foreign.body()
     if family is not None and family not in _FAMILIES[count]:
         raise InputError(f"it has the head of {' or '.join(_FAMILIES[count])}, not of {family}; leave out --family")
-    is_nms_free = recorded["end2end"] == "True"
+    is_nms_free = file.recorded("end2end") == "True"
     family = family or _usual_family(foreign, count, is_nms_free)
-    strides = tuple(size[1] // width for width in widths)
 
-    if count == 1:
-        readings = _anchor_readings(foreign, [level[0] for level in levels], maps, tables, strides, family)
-    else:
-        readings = _branch_readings(foreign, levels, maps, strides, family, is_nms_free)
-    by_name = {head.outputs[0].name: values for head, values in zip(foreign.heads, maps, strict=True)}
-    for reading in readings:
-        heads = [by_name[pick.conv.outputs[0].name][:, pick.channels] for pick in reading.picks]
-        if _is_computed(reading.model, heads, size, tables):
-            break
-    else:
-        raise _unknown("it holds no anchors" if count == 1 and not tables else f"its decode is not that of {family}")
-
-    body = foreign.body()
-    network = OnnxNetwork(body, reading.picks)
-    is_free = network.accepts((size[0] + reading.model.stride, size[1] + 2 * reading.model.stride))
+    proof, is_raw = _read_heads(tail, levels, foreign, family, is_nms_free, overrides)
+    reading, guesses = proof.reading, []
+    if count == 1 and reading.model.classes == 1 and not proof.has_scores:
+        reading = reading.by_objectness_alone() if family == "yolov7" else reading
+        guesses.append(Assumption("family", "YOLOv5's scores, not those of a one-class YOLOv7", "--family yolov7"))
+    if not (foreign.size or recorded_size):
+        guesses.append(Assumption("size", f"an input of {format_size(size)}, as the file takes any", "--size"))
+    model, network = _limited(reading.model, proof.per_class), OnnxNetwork(body, reading.picks)
+    preprocess, input_guesses = infer_input(body, size, model.preprocess, foreign.channels == 1, takes_bytes)
+    # A family's own guess may be of its preprocessing, which the file has then answered.
+    own_guesses = [guess for guess in model.assumptions if guess.key == "family" and preprocess == model.preprocess]
+    other_size = (size[0] + model.stride, size[1] + 2 * model.stride)
+    is_free = isinstance(model.decoder, GridDecoder) and network.follows(other_size, min(strides))
     model = replace(
-        reading.model,
+        model,
         network=network,
-        graph=with_heads(body, reading.picks, reading.model.decoder.head_names),
-        size=size,
+        graph=with_heads(body, reading.picks, model.decoder.head_names),
+        preprocess=preprocess,
+        nms=plugin_settings or model.nms,
+        assumptions=(*own_guesses, *input_guesses, *guesses),
         fixed_size=None if is_free else "that size is built into the ONNX file",
+        reference="onnx_network" if is_raw else "onnx_outputs",
     )
-    if family == "yolov5" and model.classes == 1:
-        model = replace(model, assumptions=("YOLOv5's scores; a one-class YOLOv7 needs --family yolov7",))
-    if family == "yolov7" and model.classes == 1:
-        kept = [pick for index, pick in enumerate(reading.picks) if index % 3 != 1]
-        decoder = yolov5.describe(network, strides, model.grid.anchors, 1, v7=True).decoder
-        graph = with_heads(body, kept, decoder.head_names)
-        model = replace(model, network=OnnxNetwork(body, kept), graph=graph, decoder=decoder)
-    names = ordered_names(recorded["names"], "its metadata") if recorded["names"] else ()
+    names = ordered_names(file.recorded("names"), "its metadata") if file.recorded("names") else ()
     return LoadedCheckpoint(model, family, "an ONNX export", names)
 
 
-def _unknown(reason: str) -> InputError:
-    return InputError(f"{reason}. Export from the checkpoint instead, or describe the model with detbake.CustomModel")
+def _levels(tail: Tail, foreign: ForeignGraph) -> Levels:
+    """The heads, grouped by the size of their maps, finest first."""
+    if any(len(shape) != 4 for shape in tail.shapes.values()):
+        raise UnreadableError("it does not end in the convolutions of a YOLO head")
+    widths = sorted({shape[3] for shape in tail.shapes.values()}, reverse=True)
+    levels = [[name for name, shape in tail.shapes.items() if shape[3] == width] for width in widths]
+    if tail.nodes("GridSample", "LayerNormalization", "Gemm") or len(tail.nodes("MatMul")) > len(levels):
+        raise UnreadableError("it ends in attention or linear layers, as a DETR or a classifier does")
+    ranks = sorted(len(output.shape or ()) for output in tail.graph.outputs)
+    if ranks == [3, 4]:
+        raise UnreadableError("it gives a map beside its table of boxes, as a segmentation model gives its masks")
+    if len(levels[0]) not in _FAMILIES or any(len(level) != len(levels[0]) for level in levels):
+        raise _not_yolo(tail, levels)
+    if tail.nodes("Sin") and tail.nodes("Cos"):
+        raise UnreadableError("it turns its boxes by an angle, as a model of rotated boxes does")
+    is_yolox = not foreign.bins and 1 in [tail.shapes[name][1] for name in levels[0]]
+    if len(levels[0]) == 3 and not is_yolox:
+        raise _not_yolo(tail, levels, ". A third branch predicts keypoints, angles, masks or a box's quality")
+    return levels
 
 
-def _parsed(text: str | None) -> list | dict | str | None:
-    """These are written as Python literals, which YAML reads too."""
-    try:
-        return yaml.load(text or "", yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise InputError(f"its metadata cannot be parsed: {' '.join(str(error).split())}") from error
+def _not_yolo(tail: Tail, levels: Levels, hint: str = "") -> UnreadableError:
+    ends = "; ".join(
+        f"{' + '.join(str(tail.shapes[name][1]) for name in level)} channels at stride {stride}"
+        for level, stride in zip(levels, strides_of(tail, levels), strict=True)
+    )
+    return UnreadableError(
+        f"it does not end in the convolutions of a YOLO head that detbake knows, but in {ends}{hint}"
+    )
+
+
+def _read_heads(
+    tail: Tail, levels: Levels, foreign: ForeignGraph, family: str, is_nms_free: bool, overrides: Overrides
+) -> tuple[Proof, bool]:
+    """The reading that gives the file's outputs, and whether those are only its raw heads."""
+    orders = [levels, levels[::-1]][: len(levels)]
+    if len(levels[0]) > 1:
+        readings = [r for order in orders for r in branch_readings(tail, order, foreign.bins, family, is_nms_free)]
+        if not readings:
+            raise _not_yolo(tail, levels)
+        proof = prove(tail, readings)
+        return proof, len(levels[0]) == 3 and not tail.nodes("Exp")
+    maps = tail.noise()
+    if anchor_counts(tail, levels) and are_same_values(tail.run(maps), list(maps.values())):
+        return _with_given_anchors(tail, levels, overrides), True
+    if readings := [reading for order in orders for reading in measured_readings(tail, order)]:
+        return prove(tail, readings), False
+    raise _not_yolo(tail, levels, ". No tensor after them holds boxes as YOLOv5 and v7 decode them")
+
+
+def _with_given_anchors(tail: Tail, levels: Levels, overrides: Overrides) -> Proof:
+    counts = anchor_counts(tail, levels)
+    if "anchors" not in overrides:
+        raise UnreadableError(
+            "it holds no anchors, as its heads are not decoded. For a YOLOv5 or v7, give those of its training with "
+            "--set anchors=W,H,W,H,... in pixels, finest level first, or export it again with its decode"
+        )
+    count = len(overrides.take("anchors")) // len(levels)
+    anchors = overrides.take_anchors([count if count in counts else 3 if 3 in counts else counts[0]] * len(levels))
+    assert anchors is not None
+    reading = anchor_reading(tail, levels, anchors)
+    # A table's last axis tells the values of one anchor.
+    values = reading.model.classes + 5
+    if any(values not in output.shape for output in tail.run(tail.noise()) if output.ndim in (3, 5)):
+        raise UnreadableError(f"with {len(anchors[0])} anchors a level each would have {values} values, and has not")
+    return Proof(reading, has_scores=False)
 
 
 def _usual_family(foreign: ForeignGraph, count: int, is_nms_free: bool) -> str:
     if count == 2 and (is_nms_free or not foreign.bins):
         return "yolo26"
-    has_attention = any(node.op == "MatMul" for node in foreign.body().nodes)
+    has_attention = any(node.op == "MatMul" for node in foreign.graph.nodes)
     return "yolo11" if count == 2 and has_attention else _FAMILIES[count][0]
 
 
-def _branch_readings(
-    foreign: ForeignGraph,
-    levels: list[list[int]],
-    maps: list[Tensor],
-    strides: tuple[int, ...],
-    family: str,
-    is_nms_free: bool,
-) -> Iterator[_Reading]:
-    """Channel counts alone cannot tell boxes from 4 or 64 classes, or objectness from one."""
-    is_yolox = len(levels[0]) == 3
-    for order in permutations(range(len(levels[0]))):
-        chosen = [level[place] for level in levels for place in order]
-        channels = [maps[index].shape[1] for index in chosen]
-        expected = [4, channels[1], 1] if is_yolox else [4 * max(1, len(foreign.bins)), channels[1]]
-        if channels == expected * len(levels):
-            picks = [Pick(foreign.heads[index], torch.arange(maps[index].shape[1])) for index in chosen]
-            if is_yolox:
-                yield _Reading(picks, yolox.describe(nn.Identity(), strides, channels[1], family == "yolox-legacy"))
-            else:
-                yield _Reading(picks, yolov8.describe(nn.Identity(), strides, foreign.bins, channels[1], is_nms_free))
+def _limited(model: Model, per_class: int | None) -> Model:
+    """With the file's limit on the detections of one class. Only a limit of one can be applied before NMS."""
+    decoder = model.decoder
+    if per_class is None:
+        return model
+    if per_class > 1:
+        log.warning(
+            "The file keeps at most %d detections of each class. The export keeps those, and any more up to --max-det",
+            per_class,
+        )
+        return model
+    log.info("The file keeps only the best detection of each class, and so does the export")
+    if isinstance(decoder, GridDecoder):
+        return replace(model, decoder=replace(decoder, pairs_per_class=1))
+    assert isinstance(decoder, FunctionDecoder)
 
+    def best_of_each_class(*heads: Tensor) -> tuple[Tensor, Tensor]:
+        boxes, scores = decoder.function(*heads)
+        return boxes, torch.where(scores >= scores.amax(1, keepdim=True), scores, 0.0)
 
-def _anchor_readings(
-    foreign: ForeignGraph,
-    levels: list[int],
-    maps: list[Tensor],
-    tables: list[Tensor],
-    strides: tuple[int, ...],
-    family: str,
-) -> Iterator[_Reading]:
-    """Each anchor is the size that the file decodes, over the factor that the raw head asks for."""
-    channels, positions = maps[levels[0]].shape[1], [maps[index][0, 0].numel() for index in levels]
-    for table in tables:
-        count, values = table.shape[1] // sum(positions), table.shape[2]
-        if values < 6 or count * values != channels or count * sum(positions) != table.shape[1]:
-            continue
-        anchors = []
-        for index, rows in zip(levels, table[0].split([count * n for n in positions]), strict=True):
-            factors = (2 * maps[index].view(count, values, -1)[:, 2:4].sigmoid()).square()
-            anchors.append((rows.view(count, -1, values)[..., 2:4].sum(1) / factors.sum(2)).tolist())
-        picks = [Pick(foreign.heads[n], by_value(channels, count, *part)) for n in levels for part in YOLO_PARTS]
-        yield _Reading(picks, yolov5.describe(nn.Identity(), strides, as_anchors(anchors), values - 5, v7=False))
-
-
-def _is_computed(model: Model, heads: Sequence[Tensor], size: Size, tables: Sequence[Tensor]) -> bool:
-    """Whether one of the file's own `tables`, [1, cells, values] or its transpose, is what `model` makes of `heads`."""
-    kinds = len(model.decoder.map_kinds)
-    corners = model.decoder.decode_all(heads, size)[0][0]
-    raw, classes, *objectness = (
-        torch.cat([head.view(head.shape[1] // len(model.grid.anchors[0]), -1).T for head in heads[kind::kinds]])
-        for kind in range(kinds)
-    )
-    scores = torch.cat([*objectness, classes], 1).sigmoid()
-    centered = torch.cat([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]], 1)
-    codings = [(corners, 0.02), (centered, 0.02), *([(raw, 1e-5)] if objectness else [])]
-    return any(
-        # Noise gives scores near zero, so they are compared by their ratio, down to the error of a runtime's sigmoid.
-        rows[:, 4:].allclose(scores, rtol=1e-3, atol=1e-6) and rows[:, :4].allclose(boxes, rtol=1e-3, atol=slack)
-        for table in tables
-        for rows in (table[0], table[0].T)
-        if rows.shape == (len(scores), 4 + scores.shape[1])
-        for boxes, slack in codings
-    )
+    return replace(model, decoder=replace(decoder, function=best_of_each_class))

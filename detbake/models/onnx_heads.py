@@ -1,60 +1,43 @@
-"""Cutting another tool's ONNX export back to its raw heads."""
+"""Cutting another tool's ONNX export at its raw heads: the body before them, and the tail after them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-import onnx
 import onnx_graphsurgeon as gs
-import onnxruntime as ort
-import onnxslim
 import torch
 from torch import Tensor, nn
 
 from detbake.core.errors import InputError
 from detbake.core.spec import PIXELS, Size
-from detbake.plugins.artifact import IR_VERSION, OPSET, find_metadata, parse_onnx
-from detbake.plugins.session import cpu_session
+from detbake.models.onnx_file import free_batch, in_our_opset, open_graph, run
+from detbake.models.onnx_input import take_color
+from detbake.models.onnx_tail import Tail
 
 
 @dataclass(frozen=True)
 class Pick:
-    """One of the decoder's maps: these output channels of this convolution."""
+    """One of the decoder's maps: these channels of the head with this tensor name."""
 
-    conv: gs.Node
+    head: str
     channels: Tensor
 
 
 class ForeignGraph:
-    def __init__(self, path: Path) -> None:
-        model = parse_onnx(path)
-        if find_metadata(model):
-            raise InputError("it is already a detbake export; export again from the checkpoint")
-        self.properties = {entry.key: entry.value for entry in model.metadata_props}
-        try:
-            onnx.load_external_data_for_model(model, str(path.parent))  # refuses files outside that folder
-        except (onnx.checker.ValidationError, OSError) as error:
-            raise InputError(f"its external weights cannot be read: {error}") from error
-        self.graph = gs.import_onnx(onnxslim.slim(model)).toposort()
-        pixels = self.graph.inputs[0]
-        if len(self.graph.inputs) > 1 or pixels.dtype != np.float32 or len(pixels.shape) != 4 or pixels.shape[1] != 3:
-            raise InputError(f"its input must be one float32 [B, 3, H, W]; got {pixels.dtype} {pixels.shape}")
-        if any("Quantize" in node.op or node.op.startswith("QLinear") for node in self.graph.nodes):
-            raise InputError("it is already quantized; give the FP32 export, and add --precision int8")
-        pixels.name = PIXELS
-        self.batch = pixels.shape[0] if isinstance(pixels.shape[0], int) else 1
-        self.size: Size | None = tuple(pixels.shape[2:]) if all(isinstance(n, int) for n in pixels.shape[2:]) else None
+    def __init__(self, graph: gs.Graph) -> None:
+        self.graph, shape = graph, graph.inputs[0].shape
+        self.batch = shape[0] if isinstance(shape[0], int) and shape[0] > 0 else 1
+        self.channels: int = shape[1]
+        self.size: Size | None = tuple(shape[2:]) if all(isinstance(n, int) and n > 0 for n in shape[2:]) else None
         self.bins: tuple[float, ...] = ()
-        self._after_heads: set[str] = set()
         self.heads = self._find_heads()
 
-    def _find_heads(self) -> list[gs.Node]:
-        """The last convolutions before the outputs. One that averages a softmax belongs to the decode."""
-        found, waiting = set(), list(self.graph.outputs)
+    def _find_heads(self) -> list[str]:
+        """The outputs of the last convolutions. One that averages a softmax belongs to the decode."""
+        found, seen, waiting = set(), set(), list(self.graph.outputs)
         while waiting:
             tensor = waiting.pop()
-            if tensor.name in self._after_heads or not tensor.inputs or tensor.inputs[0].op == "Shape":
+            if tensor.name in seen or not tensor.inputs or tensor.inputs[0].op == "Shape":
                 continue
             node = tensor.inputs[0]
             if node.op == "Conv" and not _follows_softmax(node):
@@ -62,34 +45,41 @@ class ForeignGraph:
                 continue
             if node.op == "Conv":
                 self.bins = tuple(node.inputs[1].values.ravel().tolist())
-            self._after_heads.add(tensor.name)
+            seen.add(tensor.name)
             waiting += node.inputs
-        return [node for node in self.graph.nodes if node.outputs[0].name in found]
+        return [node.outputs[0].name for node in self.graph.nodes if node.outputs[0].name in found]
 
-    def probe(self, size: Size) -> tuple[list[Tensor], list[Tensor]]:
-        """For a picture of noise: each head's map [1, C, h, w], and each 3-D tensor that the file makes of them."""
+    def tail(self, size: Size) -> Tail:
+        """What the file makes of its heads, for an input of `size`."""
         graph = self.graph.copy()
+        later = set(self.heads)
+        for node in graph.nodes:
+            if any(tensor.name in later for tensor in node.inputs):
+                later.update(tensor.name for tensor in node.outputs)
+        shapes = [node.outputs[0].name for node in graph.nodes if node.op == "Shape"]
+        names = [*self.heads, *(name for name in shapes if name not in later)]
         tensors = graph.tensors()
-        later = [t for name, t in tensors.items() if name in self._after_heads and t.dtype == np.float32]
-        graph.outputs = [*(tensors[head.outputs[0].name] for head in self.heads), *later]
-        pixels = np.random.default_rng(0).random((self.batch, 3, *size), np.float32)
-        results = [torch.from_numpy(result) for result in _open(graph).run(None, {PIXELS: pixels})]
-        count = len(self.heads)
-        return [head[:1] for head in results[:count]], [result[:1] for result in results[count:] if result.ndim == 3]
+        measuring = graph.copy()
+        measuring.outputs = [measuring.tensors()[name] for name in self.heads]
+        measuring.outputs += [t for name, t in measuring.tensors().items() if name in names[len(self.heads) :]]
+        pixels = np.zeros((self.batch, self.channels, *size), np.float32)
+        for name, values in zip(names, run(open_graph(measuring), names, {PIXELS: pixels}), strict=True):
+            tensors[name].inputs.clear()
+            if name in self.heads:
+                tensors[name].shape, tensors[name].dtype = list(values.shape), values.dtype
+            else:
+                tensors[name].to_constant(values)
+        graph.inputs = [tensors[name] for name in self.heads]
+        return Tail(graph.cleanup(), size)
 
     def body(self) -> gs.Graph:
-        """Up to the heads, and no longer tied to a batch or, as far as its constants allow, a size."""
+        """From three channels to the heads, no longer tied to a batch or, as far as its constants allow, a size."""
         graph = self.graph.copy()
         tensors = graph.tensors()
-        graph.outputs = [tensors[head.outputs[0].name] for head in self.heads]
-        for node in graph.cleanup().nodes:
-            shape = node.inputs[1] if node.op == "Reshape" else None
-            if isinstance(shape, gs.Constant) and shape.values[0] == self.batch:
-                node.inputs[1] = gs.Constant(f"{node.outputs[0].name}.shape", np.array([0, *shape.values[1:]]))
-                node.attrs.pop("allowzero", None)
-        for tensor in graph.tensors().values():
-            if isinstance(tensor, gs.Variable):
-                tensor.shape = None
+        graph.outputs = [tensors[name] for name in self.heads]
+        free_batch(graph.cleanup(), self.batch)
+        if self.channels == 1:
+            take_color(graph)
         graph.inputs[0].shape = ["batch", 3, "height", "width"]
         return graph
 
@@ -99,20 +89,22 @@ class OnnxNetwork(nn.Module):
 
     def __init__(self, body: gs.Graph, picks: Sequence[Pick]) -> None:
         super().__init__()
-        self._session, self._picks = _open(body), picks
+        self._session, self._picks = open_graph(body), picks
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        names = [pick.conv.outputs[0].name for pick in self._picks]
-        rows = [self._session.run(names, {PIXELS: picture[None].numpy()}) for picture in x]
+        names = [pick.head for pick in self._picks]
+        rows = [run(self._session, names, {PIXELS: image[None].numpy()}) for image in x]
         maps = (torch.from_numpy(np.concatenate(column)) for column in zip(*rows, strict=True))
         return [head[:, pick.channels] for head, pick in zip(maps, self._picks, strict=True)]
 
-    def accepts(self, size: Size) -> bool:
+    def follows(self, size: Size, finest_stride: int) -> bool:
+        """Whether it runs at `size`, with maps that grow with the input."""
         try:
-            self(torch.zeros(1, 3, *size))
-        except Exception:  # onnxruntime's errors share no base class
+            heads = self(torch.zeros(1, 3, *size))
+        except InputError:
             return False
-        return True
+        finest = tuple(side // finest_stride for side in size)
+        return max(head.shape[2:] for head in heads) == finest and all(len(head) == 1 for head in heads)
 
 
 def with_heads(body: gs.Graph, picks: Sequence[Pick], names: Sequence[str]) -> gs.Graph:
@@ -121,31 +113,17 @@ def with_heads(body: gs.Graph, picks: Sequence[Pick], names: Sequence[str]) -> g
     makers = {tensor.name: tensor.inputs[0] for tensor in graph.outputs}
     graph.outputs = [gs.Variable(name, np.float32, [None] * 4) for name in names]
     for pick, output in zip(picks, graph.outputs, strict=True):
-        conv, rows = makers[pick.conv.outputs[0].name], pick.channels.numpy()
+        conv, rows = makers[pick.head], pick.channels.numpy()
         weights = [gs.Constant(f"{output.name}.{n}", w.values[rows]) for n, w in enumerate(conv.inputs[1:])]
         graph.nodes.append(gs.Node("Conv", f"{output.name}/Conv", conv.attrs, [conv.inputs[0], *weights], [output]))
     seen = set()
     for index, node in enumerate(graph.cleanup().toposort().nodes):
         node.name = node.name if node.name and node.name not in seen else f"{node.op}#{index}"
         seen.add(node.name)
-    try:
-        return gs.import_onnx(onnx.version_converter.convert_version(gs.export_onnx(graph), OPSET))
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        raise InputError(
-            f"its opset {graph.opset} cannot be converted; export it with opset {OPSET}: {error}"
-        ) from error
+    return in_our_opset(graph)
 
 
 def _follows_softmax(node: gs.Node) -> bool:
     while node.inputs[0].inputs and (node := node.i()).op == "Transpose":
         pass
     return node.op == "Softmax"
-
-
-def _open(graph: gs.Graph) -> ort.InferenceSession:
-    model = gs.export_onnx(graph.cleanup())
-    model.ir_version = IR_VERSION
-    try:
-        return cpu_session(model.SerializeToString())
-    except Exception as error:  # onnxruntime's errors share no base class
-        raise InputError(f"onnxruntime cannot load it: {error}") from error

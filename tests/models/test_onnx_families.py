@@ -3,8 +3,10 @@
 import copy
 import json
 
+import cv2
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 import torch
 
@@ -84,6 +86,118 @@ def test_yolox_with_one_class(decoded, seeded_model, tmp_path):
     assert_finds_the_same(model, traced(module, tmp_path / "a.onnx", opset=11))
 
 
+@pytest.mark.parametrize(
+    ("name", "theirs", "kept"),
+    [
+        (
+            "v8",
+            {"nms": True, "conf": 0.05, "iou": 0.4, "max_det": 25, "agnostic_nms": True},
+            (0.05, 0.4, 25, True, False),
+        ),
+        ("v8", {"nms": True, "conf": 0.1, "iou": 0.8, "dynamic": True}, (0.1, 0.8, 300, False, False)),
+        ("26", {"nms": False, "max_det": 20}, (0.25, 1, 20, False, True)),
+        ("26", {"nms": False, "max_det": 20, "agnostic_nms": True}, (0.25, 1, 20, False, False)),
+    ],
+)
+def test_ultralytics_settings_are_kept(name, theirs, kept, seeded_model, tmp_path):
+    from ultralytics import YOLO
+
+    (tmp_path / "a.pt").write_bytes(seeded_model(name).path.read_bytes())
+    file = YOLO(tmp_path / "a.pt").export(format="onnx", imgsz=seeded.SIZE, simplify=False, **theirs)
+    nms = export_onnx(file, tmp_path / "b.onnx").nms
+    assert (nms.conf, nms.iou, nms.max_det, nms.agnostic, nms.multi_label) == kept
+    rows = ort.InferenceSession(file).run(None, {"images": seeded.as_batch(PICTURE).numpy()})[0][0]
+    rows = rows[rows[:, 4] >= nms.conf]
+    expected = rows[:, :4].clip(0, seeded.SIZE[::-1] * 2), rows[:, 4], rows[:, 5]
+    assert_same(expected, columns(Detector(tmp_path / "b.onnx")(PICTURE, "rgb")), least=10)
+
+
+@pytest.mark.parametrize(("name", "max_wh"), [("v7-fused", 640), ("v7-one-class", 0)])
+def test_yolov7_end2end(name, max_wh, seeded_model, tmp_path):
+    model = seeded_model(name)
+    from yolov7.models.experimental import End2End
+
+    module = copy.deepcopy(model.module)
+    module.model[-1].inplace = False
+    if hasattr(module.model[-1], "fuseforward"):
+        with torch.no_grad():
+            module.fuse()
+    file = traced(End2End(module, 40, 0.3, 0.2, max_wh, n_classes=module.model[-1].nc), tmp_path / "a.onnx")
+    nms = export_onnx(file, tmp_path / "b.onnx").nms
+    assert (nms.conf, nms.iou, nms.max_det) == (0.2, 0.3, 40)
+    session = ort.InferenceSession(file)
+    [rows] = session.run(None, {session.get_inputs()[0].name: seeded.as_batch(PICTURE).numpy()})
+    expected = rows[:, 1:5].clip(0, seeded.SIZE[::-1] * 2), rows[:, 6], rows[:, 5]
+    assert_same(expected, columns(Detector(tmp_path / "b.onnx")(PICTURE, "rgb")), least=10)
+
+
+@pytest.mark.parametrize(("config", "channels", "batch"), [("yolo12n.yaml", 3, 2), ("yolov8n.yaml", 1, 1)])
+def test_yolo12_and_one_channel(config, channels, batch, upstream, tmp_path):
+    from ultralytics.nn.tasks import DetectionModel
+
+    torch.manual_seed(0)
+    module = DetectionModel(config, channels, nc=3, verbose=False)
+    image = make_scene((128, 128), 1).pixels
+    planes = cv2.cvtColor(image / np.float32(255), cv2.COLOR_RGB2GRAY)[..., None] if channels == 1 else image / 255
+    pixels = torch.tensor(planes, dtype=torch.float32).permute(2, 0, 1)[None]
+    for norm in (layer for layer in module.modules() if isinstance(layer, torch.nn.BatchNorm2d)):
+        norm.momentum = 1.0
+    with torch.no_grad():
+        module.train()(torch.cat([pixels, torch.rand_like(pixels)]))
+        module.eval().model[-1].export, module.model[-1].format = True, "onnx"
+        table = module(pixels)[0]
+    torch.onnx.export(module, pixels, tmp_path / "a.onnx", opset_version=17, dynamo=False)
+    export_onnx(tmp_path / "a.onnx", tmp_path / "b.onnx", batch=batch, nms="none")
+    scores = ort.InferenceSession(tmp_path / "b.onnx").run(["scores"], {"images": np.stack([image] * batch)})[0]
+    np.testing.assert_allclose(scores[-1], table[4:].T, rtol=0.003, atol=2e-7)
+    assert table[4:, :256].std() > 0.03 * table[4:, :256].mean()
+
+
+def test_a_published_file_with_a_root_and_one_box_a_class(data, val_photos, exported):
+    file = data / "third-party/yolox-with-nms.onnx"
+    session, detector, count = ort.InferenceSession(file), Detector(exported(file)), 0
+    for path in val_photos[:16]:
+        image = cv2.resize(cv2.imread(str(path)), (416, 416))
+        [rows] = session.run(None, {"images": image.transpose(2, 0, 1)[None].astype(np.float32)})
+        assert_same((rows[:, 3:].clip(0, 416), rows[:, 2], rows[:, 1]), columns(detector(image, "bgr")), least=0)
+        count += len(rows)
+    assert count >= 10
+
+
+def test_a_published_fp16_file(data, val_photos, exported):
+    detector, matched, count = Detector(exported(data / "third-party/yolov5n-fp16.onnx")), 0, 0
+    for path, line in zip(val_photos[:10], (data / "expected/yolov5n.jsonl").read_text().splitlines(), strict=False):
+        expected = [json.loads(line)[key] for key in ("boxes", "scores", "class_ids")]
+        matched, count = matched + count_matches(expected, columns(detector(path)), 2, 0.02), count + len(expected[1])
+    assert matched >= 0.95 * count > 20  # its weights were rounded to FP16 after fusing
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("third-party/yolov5-landmarks.onnx", r"8 values that are not scores, such as landmarks.*\[1, 25200, 15\]"),
+        ("third-party/fastestdet.onnx", r"decoded by code outside the file.*\[1, 85, 22, 22\]"),
+        ("third-party/yolov5-lite-e.onnx", r"holds no anchors.*--set anchors=.*\[1, 6300, 85\]"),
+        ("weights/deimv2-atto.onnx", "2 inputs.*DETRs.*outputs are labels"),
+    ],
+)
+def test_published_files_hear_why_they_are_refused(file, message, data):
+    with pytest.raises(InputError, match=message):
+        load_checkpoint(data / file)
+
+
+@pytest.mark.parametrize(("task", "message"), [("seg", "masks"), ("pose", "keypoints"), ("obb", "angle")])
+@pytest.mark.parametrize("version", ["yolov8n", "yolo26n"])
+def test_other_tasks_are_named_without_metadata(version, task, message, upstream, tmp_path):
+    from ultralytics import YOLO
+
+    module = YOLO(f"{version}-{task}.yaml").model.eval()
+    module.model[-1].export, module.model[-1].format = True, "onnx"
+    torch.onnx.export(module, torch.zeros(1, 3, 64, 64), tmp_path / "a.onnx", opset_version=17, dynamo=False)
+    with pytest.raises(InputError, match=f"{message}.*Its outputs are"):
+        load_checkpoint(tmp_path / "a.onnx")
+
+
 def test_int8_is_as_good_as_from_the_checkpoint(rtx, data, tmp_path):
     (tmp_path / "photos").mkdir()
     for photo in sorted((data / "coco/calib").iterdir())[:24]:
@@ -97,13 +211,16 @@ def test_int8_is_as_good_as_from_the_checkpoint(rtx, data, tmp_path):
     assert build_engine(tmp_path / "a.onnx", tmp_path / "a.engine").precision == "int8"
 
 
-def test_a_modified_decode_is_refused(seeded_model, tmp_path):
+def test_a_modified_decode_is_kept(seeded_model, tmp_path):
     def shift_the_grid(head):
         make = head._make_grid
         head.dynamic, head._make_grid = True, lambda *level: (make(*level)[0] + 0.5, make(*level)[1])
 
-    with pytest.raises(InputError, match="its decode is not that of yolov5"):
-        load_checkpoint(v5_export(seeded_model("v5"), tmp_path / "a.onnx", shift_the_grid))
+    model = seeded_model("v5")
+    export_onnx(v5_export(model, tmp_path / "a.onnx", shift_the_grid), tmp_path / "b.onnx", batch=2)
+    stock, found = model.detect(PICTURE, 0.25), columns(Detector(tmp_path / "b.onnx")(PICTURE, "rgb"))
+    assert count_matches(stock, found, 1, 1e-3) == 0
+    assert count_matches(stock, found, 16.1, 1e-3) > 10  # half of the coarsest cell
 
 
 def test_files_that_cannot_be_used(seeded_model, exported, data, tmp_path):
