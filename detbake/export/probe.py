@@ -38,20 +38,31 @@ class Probe:
         extra = onnx.ModelProto()
         if self.selects_by_score:  # as an input, it can be overridden
             extra.graph.input.append(onnx.helper.make_tensor_value_info(THRESHOLD_NAME, onnx.TensorProto.FLOAT, [1]))
-        self._session = cpu_session(with_outputs(exported, self._names) + extra.SerializeToString())
+        try:
+            self._session = cpu_session(with_outputs(exported, self._names) + extra.SerializeToString())
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise _failure("onnxruntime cannot load the graph", error) from error
 
     def run(self, pictures: np.ndarray, threshold: float | None = None) -> Stages:
         """A graph that selects by score takes every cell, unless there is a `threshold`."""
         feed = {INPUT_NAME: as_input(pictures, self.metadata)}
         if self.selects_by_score:
             feed[THRESHOLD_NAME] = np.array([-1 if threshold is None else threshold], np.float32)
-        pixels, *heads, boxes, scores = self._session.run(self._names, feed)
+        try:
+            pixels, *heads, boxes, scores = self._session.run(self._names, feed)
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise _failure(f"the graph fails on an input of shape {list(pictures.shape)}", error) from error
         pixels = pixels.copy()  # where it is the input itself, onnxruntime 1.23 gives a view that outlives the feed
         if self.selects_by_score and threshold is None:  # rows for every position are the map; a level ends in a gate
             kinds = len(self.model.decoder.map_kinds)
             grids = [heads[index // kinds * kinds + kinds - 1].shape[2:] for index in range(len(heads))]
             heads = [h.T.reshape(1, -1, *grid) if h.ndim == 2 else h for h, grid in zip(heads, grids, strict=True)]
         return Stages(pictures, pixels, heads if threshold is None else [], boxes, scores)
+
+
+def _failure(what: str, error: Exception) -> StageError:
+    hint = "Tracing may have frozen the batch or the size, as int() of a shape or a fixed grid does"
+    return StageError("decode" if "decode/" in str(error) else "network", f"{what}: {str(error).strip()}. {hint}")
 
 
 def with_outputs(exported: onnx.ModelProto, names: Sequence[str]) -> bytes:

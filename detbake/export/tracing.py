@@ -3,9 +3,11 @@
 Kept apart, precision can be lowered in the first without any rule for telling where the second starts.
 """
 
+import copy
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -15,11 +17,14 @@ import onnxslim
 import torch
 from torch import Tensor, nn
 
+from detbake.core.errors import DetbakeError, InputError
 from detbake.core.metadata import Metadata
 from detbake.core.spec import CANDIDATE_NAMES, PIXELS, THRESHOLD_NAME, Preprocess
+from detbake.export.frozen import require_free_decode, require_nothing_frozen
 from detbake.export.rewrites import passes_for, rewrite
 from detbake.export.rewrites.stem import fold_normalisation
-from detbake.models.decode import Decoder
+from detbake.models.decode import Decoder, FunctionDecoder
+from detbake.models.deformable import StandardDeformableConvs
 from detbake.models.layers import Wired
 from detbake.models.model import Model
 from detbake.plugins.artifact import IR_VERSION, OPSET, to_onnx
@@ -34,7 +39,10 @@ def opset_for(metadata: Metadata) -> int:
 
 def trace_network(model: Model, metadata: Metadata) -> gs.Graph:
     """`pixels` to raw heads. It takes a single picture whatever the batch, so that it can be measured cheaply."""
-    network = rewrite(_plain_network(model, metadata), passes_for(metadata))
+    network = _plain_network(model, metadata)
+    if model.reference != "rebuild":
+        require_nothing_frozen(network, model, metadata)
+    rewrite(network, passes_for(metadata))
     if takes_raw_pixels(metadata):
         rewrite(network, [partial(fold_normalisation, rule=metadata.preprocess)])
     return network
@@ -64,6 +72,8 @@ def _plain_network(model: Model, metadata: Metadata) -> gs.Graph:
     sourced = (layer for layer in model.network.modules() if hasattr(layer, "source"))
     aliases = {f"@{layer.source}".replace(".", ":"): layer for layer in sourced}
     network = Wired(lambda m, x: m.whole(x), **aliases, whole=model.network) if aliases else model.network
+    if model.reference != "rebuild":
+        network = _standardised(network)
     graph = trace(network, {PIXELS: example}, model.decoder.head_names, {PIXELS: axes}, opset_for(metadata))
     names = {node.name for node in graph.nodes}
     for node in graph.nodes:
@@ -88,6 +98,8 @@ def trace_decode(model: Model, metadata: Metadata) -> gs.Graph:
     for output, example in zip(graph.outputs, module(*examples.values()), strict=True):
         grows = metadata.dynamic_size and metadata.nms_form == "none"
         output.shape = [metadata.batch or BATCH, "cells" if grows else example.shape[1], example.shape[2]]
+    if metadata.batch is None and isinstance(model.decoder, FunctionDecoder):
+        require_free_decode(graph, model, metadata)
     return graph
 
 
@@ -119,6 +131,18 @@ def _size_axes(head: Tensor) -> range:
     return range(2 if head.ndim == 4 else 1, head.ndim)
 
 
+def _standardised(network: nn.Module) -> nn.Module:
+    """A user's network under its own layer names, with operators that ONNX lacks written in those that it has."""
+
+    def forward(x: Tensor) -> list[Tensor]:
+        with StandardDeformableConvs():
+            return network.forward(x)
+
+    twin = copy.copy(network)
+    twin.forward = forward
+    return twin
+
+
 class _Decode(nn.Module):
     def __init__(self, decoder: Decoder, metadata: Metadata) -> None:
         super().__init__()
@@ -141,7 +165,7 @@ def trace(
     opset: int,
 ) -> gs.Graph:
     buffer = io.BytesIO()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _naming_the_cause():
         # The tracer warns of its own deprecation, and of each channel count that it takes as constant.
         warnings.simplefilter("ignore")
         # The TorchScript exporter is several times faster than torch.export, and writes the opset that it is asked for.
@@ -155,6 +179,19 @@ def trace(
             opset_version=opset,
             dynamo=False,
         )
-    traced = onnx.load_from_string(buffer.getvalue())
-    traced.ir_version = IR_VERSION
-    return gs.import_onnx(onnxslim.slim(traced))
+        traced = onnx.load_from_string(buffer.getvalue())
+        traced.ir_version = IR_VERSION
+        return gs.import_onnx(onnxslim.slim(traced))
+
+
+@contextmanager
+def _naming_the_cause() -> Iterator[None]:
+    try:
+        yield
+    except DetbakeError:
+        raise
+    except Exception as error:  # the exporter's errors share no base class
+        reason = " ".join(str(error).split("[Caused by")[0].split("Please feel free")[0].split())[:400]
+        raise InputError(
+            f"the model cannot be exported to ONNX: {reason.rstrip('.')}. Write that step with other operators"
+        ) from error
