@@ -75,11 +75,17 @@ def _load(file: OnnxFile, family: str | None, overrides: Overrides) -> LoadedChe
     if not (foreign.size or recorded_size):
         guesses.append(Assumption("size", f"an input of {format_size(size)}, as the file takes any", "--size"))
     model, network = _limited(reading.model, proof.per_class), OnnxNetwork(body, reading.picks)
+    if model.nms.rule == "none" and not is_nms_free:
+        log.info("The file takes its best boxes without NMS, and so does the export; --iou adds NMS")
     preprocess, input_guesses = infer_input(body, size, model.preprocess, foreign.channels == 1, takes_bytes)
     # A family's own guess may be of its preprocessing, which the file has then answered.
     own_guesses = [guess for guess in model.assumptions if guess.key == "family" and preprocess == model.preprocess]
     other_size = (size[0] + model.stride, size[1] + 2 * model.stride)
-    is_free = isinstance(model.decoder, GridDecoder) and network.follows(other_size, min(strides))
+    fixed_size = None
+    if not isinstance(model.decoder, GridDecoder):
+        fixed_size = "the ONNX file's own decode is kept, at the size that it was exported for"
+    elif not network.follows(other_size, min(strides)):
+        fixed_size = "that size is built into the ONNX file"
     model = replace(
         model,
         network=network,
@@ -87,7 +93,7 @@ def _load(file: OnnxFile, family: str | None, overrides: Overrides) -> LoadedChe
         preprocess=preprocess,
         nms=plugin_settings or model.nms,
         assumptions=(*own_guesses, *input_guesses, *guesses),
-        fixed_size=None if is_free else "that size is built into the ONNX file",
+        fixed_size=fixed_size,
         reference="onnx_network" if is_raw else "onnx_outputs",
     )
     names = ordered_names(file.recorded("names"), "its metadata") if file.recorded("names") else ()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.inliner
 import onnx_graphsurgeon as gs
 import onnxruntime as ort
 import onnxslim
@@ -64,7 +65,8 @@ class OnnxFile:
         if found := _TASKS.get(str(self.recorded("task"))):
             raise UnreadableError(f"it is a model of task {self.recorded('task')!r}, which predicts {found}")
         _widen(self.model)
-        graph = gs.import_onnx(self.model).toposort()
+        model = onnx.inliner.inline_local_functions(self.model) if self.model.functions else self.model
+        graph = gs.import_onnx(model).toposort()
         settings = _cut_plugin(graph)
         if custom := sorted({node.op for node in graph.nodes if not onnx.defs.has(node.op)}):
             raise UnreadableError(f"it uses {', '.join(custom)}, which is not a standard ONNX operator")
@@ -151,7 +153,7 @@ def _plain_input(graph: gs.Graph) -> bool:
     if len(graph.inputs) != 1:
         raise UnreadableError(
             f"it has {len(graph.inputs)} inputs, {_listed(graph.inputs)}, where only the image is expected. DETRs and "
-            "PaddleDetection's models are exported so, and scale their boxes by the other input"
+            "PaddleDetection's models take the image's size too; a YOLO can be exported again without the others"
         )
     given = graph.inputs[0]
     shape, takes_bytes = list(given.shape or ()), given.dtype == np.uint8

@@ -72,7 +72,8 @@ def find_selection(
     candidates, crowded = [_live(*decode(trial.maps)) for trial in clusters], _live(*decode(crowd.maps))
     for settings in _proposals(tail, usual, power):
         # Every trial must end at the same count, or else with all that there is.
-        limit, counts = MAX_DETECTIONS, []
+        limit = MAX_DETECTIONS
+        counts: list[int] = []
         for trial, (boxes, scores) in zip([*clusters, crowd], [*candidates, crowded], strict=True):
             ours = _detections(boxes, scores, settings, per_class)
             count = _shared_rows(trial.rows, ours, tail.size)
@@ -84,6 +85,8 @@ def find_selection(
                 classes, is_bound = scores.shape[2], int(ours[:, 5].long().bincount().max()) == per_class
                 most = limit if limit < MAX_DETECTIONS else _unreached_limit(tail, crowd, per_class * classes, usual)
                 settings = replace(settings, max_det=most, conf=settings.conf or usual.conf)
+                if not tail.nodes(_NMS, "TopK"):  # a threshold alone leaves NMS to the file's user
+                    settings = replace(usual, conf=settings.conf, multi_label=settings.multi_label)
                 return Selection(settings, per_class if is_bound and per_class < most else None)
     return None
 
