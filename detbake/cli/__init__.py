@@ -10,7 +10,6 @@ import typer
 from detbake import __version__
 from detbake.cli import bench, build, demo, doctor, evaluate, export, inspect, package, predict, validate
 from detbake.cli.terminal import reported, reporting_full_disk
-from detbake.core.signals import exiting_on_sigterm
 
 app = typer.Typer(
     help="Turn a trained detector into one checked ONNX file and a TensorRT engine.",
@@ -55,5 +54,5 @@ def _before_any_command(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name must not crash a terminal that cannot show it
         sys.stdout.reconfigure(errors="backslashreplace")
-    with exiting_on_sigterm(), reporting_full_disk():
+    with reporting_full_disk():
         app(prog_name="detbake")

@@ -13,6 +13,7 @@ from detbake.cli.overwrite import OverwriteOption
 from detbake.cli.terminal import print_table
 from detbake.core.output_kinds import BENCH_JSON
 from detbake.core.outputs import as_json, check_outputs, write_together
+from detbake.core.signals import exiting_on_sigterm
 
 _FULL_HD = (1080, 1920)
 
@@ -40,7 +41,7 @@ def bench(
     from detbake.deploy.timing import time_detectors
     from detbake.images.sources import list_pictures
 
-    with ExitStack() as stack:
+    with exiting_on_sigterm(), ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="detbake-")))
         pictures = list_pictures(images) if images else write_samples(scratch, 4, _FULL_HD)
         inputs = [*artifacts, *map(sidecar_of, artifacts), *pictures, metadata]

@@ -43,7 +43,7 @@ def demo(
         export_onnx(checkpoint, onnx, conf=0.5, overwrite=overwrite)
         print(f"Exported {onnx}")
         if installed_module():
-            build_engine(onnx, onnx.with_suffix(".engine"))
+            build_engine(onnx, onnx.with_suffix(".engine"), overwrite=overwrite)
             print(f"Built {onnx.with_suffix('.engine')}")
         predict(
             str(onnx),

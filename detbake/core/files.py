@@ -1,11 +1,8 @@
-"""Reading inputs with clear errors, and replacing outputs all at once or not at all."""
+"""Reading inputs with clear errors."""
 
 import hashlib
-import json
 import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -48,6 +45,8 @@ def read_text(path: Path, most: int | None = None) -> str:
 
 def refuse_checkpoint(path: Path) -> None:
     """Refuse a checkpoint that was given in place of an exported file, with the command that exports it."""
+    if not os.path.isfile(path):  # noqa: PTH113 (a pipe can be read only once, and this never raises)
+        return
     with open_input(path) as file:
         is_checkpoint = path.suffix.lower() in _CHECKPOINT_SUFFIXES or file.read(4).startswith(_CHECKPOINT_STARTS)
     if is_checkpoint:
@@ -64,40 +63,3 @@ def file_sha256(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
-
-
-def require_writable(output: Path, *inputs: Path) -> None:
-    """Refuse, before any long work, an output that cannot be written or that is one of the inputs."""
-    if output.is_dir():
-        raise InputError(f"the output {output} is a folder; name a file")
-    if output.exists() and any(source.exists() and output.samefile(source) for source in inputs):
-        raise InputError(f"the output {output} would overwrite an input; choose another name")
-    folder = next(parent for parent in output.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"cannot write {output}: {folder} is not a writable folder")
-
-
-def require_distinct(outputs: Iterable[Path | None], inputs: Sequence[Path | None]) -> None:
-    """`require_writable` for several outputs, which must differ too. None stands for one that was not asked for."""
-    taken: set[Path] = set()
-    for output in filter(None, outputs):
-        require_writable(output, *filter(None, inputs))
-        if output.resolve() in taken:
-            raise InputError(f"two outputs are both named {output}")
-        taken.add(output.resolve())
-
-
-def as_json(value: object, indent: int | None = 2) -> bytes:
-    return json.dumps(value, indent=indent).encode()
-
-
-def replacing(path: Path) -> AbstractContextManager[Path]:
-    from detbake.core import outputs
-
-    return outputs.replacing(path)
-
-
-def write_together(contents: Mapping[Path, bytes]) -> None:
-    from detbake.core import outputs
-
-    outputs.write_together(contents)

@@ -36,9 +36,9 @@ def decode_file(data: bytes, source: object) -> np.ndarray:
     """`source` names the file in warnings."""
     if data.startswith(b"\xff\xd8") and (pixels := _decode_jpeg(data, source)) is not None:
         return pixels
-    if (count := len(tiff_pages(io.BytesIO(data)))) > 1:
+    if len(pages := tiff_pages(io.BytesIO(data))) > 1:
         raise ValueError(
-            f"it has {count} pages, and one image is expected here. `predict` without --ray reads every page of a "
+            f"it has {len(pages)} pages, and one image is expected here. `predict` without --ray reads every page of a "
             ".tif file, and so does detector.stream(detbake.split_pages(path))"
         )
     if is_animation(data):
@@ -46,7 +46,8 @@ def decode_file(data: bytes, source: object) -> np.ndarray:
     # OpenCV ignores an AVIF's rotation and mirroring, and OpenCV 4 a WebP's EXIF, which a flag in its header announces.
     if data[4:8] == b"ftyp" or (data[8:16] == b"WEBPVP8X" and int.from_bytes(data[20:21], "big") & _WEBP_HAS_EXIF):
         return _decode_with_pillow(data)
-    return decode_with_opencv(np.frombuffer(data, np.uint8))
+    is_behind_thumbnail = any(pages)
+    return decode_with_opencv(np.frombuffer(data, np.uint8), pages[0] if is_behind_thumbnail else None)
 
 
 def decode_with_opencv(data: np.ndarray, directory: int | None = None) -> np.ndarray:

@@ -5,7 +5,7 @@ import struct
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from PIL import GifImagePlugin, PngImagePlugin, TiffImagePlugin, WebPImagePlugin
 
@@ -14,7 +14,7 @@ from detbake.core.files import PathLike
 TIFF_SUFFIXES = (".tif", ".tiff")
 _SUBFILE_TYPE, _THUMBNAIL_OR_MASK = 254, 0b101
 # Pillow's own classes read a header without the limit on pixels that `Image.open` applies.
-_ANIMATIONS = {
+_ANIMATIONS: dict[bytes, Any] = {
     b"GIF8": GifImagePlugin.GifImageFile,
     b"\x89PNG": PngImagePlugin.PngImageFile,
     b"RIFF": WebPImagePlugin.WebPImageFile,
@@ -50,8 +50,8 @@ def split_pages(path: PathLike) -> list[Path | Page]:
 
 
 def tiff_pages(file: IO[bytes]) -> list[int]:
-    """Which of a TIFF's images are pages, and not a thumbnail, a pyramid's level or a mask. None for other formats."""
-    header, pages, seen = file.read(16), [], set()
+    """Which of a TIFF's images are pages, and not a thumbnail, a smaller level or a mask. Empty for other formats."""
+    header, pages, seen = file.read(16), list[int](), set[int]()
     if header[:4] not in TiffImagePlugin.PREFIXES:
         return []
     size = file.seek(0, io.SEEK_END)

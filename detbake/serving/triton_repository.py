@@ -17,7 +17,7 @@ from detbake.core.signals import exiting_on_sigterm
 from detbake.core.spec import require_choice, require_count
 from detbake.deploy.engine_files import is_engine, read_metadata
 from detbake.deploy.runner import input_size
-from detbake.serving.triton_config import LABELS, Backend, network_config, pipeline_config
+from detbake.serving.triton_config import LABELS, Backend, network_config, network_file, pipeline_config
 
 log = logging.getLogger(__name__)
 
@@ -88,15 +88,16 @@ def package_triton(
         if model.exists() and not (model / _MARK).exists() and not overwrite:
             raise InputError(f"{model} is not detbake's; choose another --name, or write into it with --overwrite")
     check_outputs([(folder / LAUNCHER, _LAUNCHER)], [artifact], overwrite)
+    network_bytes = network_file(artifact, described, runtime)
 
     with write_errors(folder), exiting_on_sigterm():
         folder.mkdir(parents=True, exist_ok=True)
         # Triton would take a scratch folder in the repository for a model, unless its name starts with a dot.
         with tempfile.TemporaryDirectory(prefix=".detbake-", dir=folder) as scratch:
             new = Path(scratch)
-            _write_model(new / name, pipeline_config(name, network, described, instances), "Pipeline")
+            _write_model(new / name, pipeline_config(name, network, described, instances, runtime), "Pipeline")
             _write_model(new / network, network_config(network, described, runtime), "Network" * (runtime == "python"))
-            (new / network / "1" / model_file).write_bytes(read_input(artifact))
+            (new / network / "1" / model_file).write_bytes(network_bytes)
             labels = "".join(f"{' '.join(label.split())}\n" for label in described.class_names)
             (new / network / LABELS).write_text(labels, "utf-8")
             shutil.copyfile(Path(__file__).with_name("triton_launcher.py"), new / LAUNCHER)

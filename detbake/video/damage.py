@@ -47,7 +47,7 @@ class Damage:
 
     def verdict(self, path: Path | None) -> str | None:
         """What is wrong with a finished video, once its last packet has been followed. A download has no `path`."""
-        container = self._container
+        container, size = self._container, self._container.size or 0
         duration = (container.duration or 0) / av.time_base
         # A container that counts its frames shows any loss; for the others, durations are only roughly right.
         slack = 0 if self._packets < self._video.frames else 1
@@ -57,8 +57,8 @@ class Damage:
         if self.problem or not (is_transport or self._is_matroska):
             return self.problem
         if path is None or not path.is_file():
-            is_cut = is_transport and container.size > 0 and all(container.size % n for n in TRANSPORT_PACKETS)
+            is_cut = is_transport and size > 0 and all(size % n for n in TRANSPORT_PACKETS)
             return "it is truncated in the middle of a packet" if is_cut else None
         with open_input(path) as file:
             offset = (transport_fault if is_transport else matroska_fault)(file)
-        return None if offset is None else f"it is damaged or truncated at byte {offset:,} of {container.size:,}"
+        return None if offset is None else f"it is damaged or truncated at byte {offset:,} of {size:,}"

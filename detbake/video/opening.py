@@ -69,7 +69,7 @@ def _is_finished(source: VideoSource, container: InputContainer) -> bool:
     if container.format.name in ("hls", "dash"):  # the size is only the playlist's
         return bool(container.duration)
     has_length = bool(container.duration) and "matroska" in container.format.name
-    return container.size > 0 or has_length or any(stream.frames for stream in container.streams.video)
+    return (container.size or 0) > 0 or has_length or any(stream.frames for stream in container.streams.video)
 
 
 def _download(source: VideoSource, file: IO[bytes]) -> None:

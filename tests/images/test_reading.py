@@ -154,6 +154,7 @@ def test_pages_leave_out_thumbnails(big, tmp_path):
         return [read_picture(page).tolist() for page in split_pages(tmp_path / "a.tif")]
 
     assert write((UPRIGHT, 0), (UPRIGHT[::8, ::8], 1)) == [UPRIGHT.tolist()]
+    assert write((UPRIGHT[::8, ::8], 1), (UPRIGHT, 0)) == [UPRIGHT.tolist()]
     assert write((UPRIGHT, 0), (UPRIGHT[::8, ::8], 1), (NOISE, 0)) == [UPRIGHT.tolist(), NOISE.tolist()]
 
 

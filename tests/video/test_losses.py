@@ -119,6 +119,15 @@ def test_a_finished_video_at_an_address_gives_each_frame_once(name, server, expo
     assert [found.frame for found in results] == list(range(20))
 
 
+@pytest.mark.parametrize("name", ["a.ts", "a.flv"])
+def test_an_address_without_a_length_is_live(name, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "send_header", lambda *arguments: None)
+    write_clip(tmp_path / name, moving())
+    with Frames(as_video(f"{server}/{name}")) as frames:
+        assert frames.is_live
+        assert next(iter(frames)).pixels.shape == UPRIGHT.shape
+
+
 def test_a_damaged_video_at_an_address_is_reported(server, tmp_path):
     whole = write_clip(tmp_path / "a.webm", moving(), "libvpx").read_bytes()
     third = len(whole) // 3
