@@ -35,11 +35,11 @@ class Probe:
             raise StageError(
                 "network", f"the graph has no tensor {absent[0]}; it is of another model, or was rewritten"
             )
-        extra = onnx.ModelProto()
+        probed = _without_nms(exported)
         if self.selects_by_score:  # as an input, it can be overridden
-            extra.graph.input.append(onnx.helper.make_tensor_value_info(THRESHOLD_NAME, onnx.TensorProto.FLOAT, [1]))
+            probed.graph.input.append(onnx.helper.make_tensor_value_info(THRESHOLD_NAME, onnx.TensorProto.FLOAT, [1]))
         try:
-            self._session = cpu_session(with_outputs(exported, self._names) + extra.SerializeToString())
+            self._session = cpu_session(with_outputs(probed, self._names))
         except Exception as error:  # onnxruntime's errors share no base class
             raise _failure("onnxruntime cannot load the graph", error) from error
 
@@ -58,6 +58,23 @@ class Probe:
             grids = [heads[index // kinds * kinds + kinds - 1].shape[2:] for index in range(len(heads))]
             heads = [h.T.reshape(1, -1, *grid) if h.ndim == 2 else h for h, grid in zip(heads, grids, strict=True)]
         return Stages(pictures, pixels, heads if threshold is None else [], boxes, scores)
+
+
+def _without_nms(exported: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy with no outputs that ends at the candidates. onnxruntime runs every node, and NMS can be the costliest."""
+    probed, selected = onnx.ModelProto(), set(CANDIDATE_NAMES)
+    probed.CopyFrom(exported)
+    nodes = probed.graph.node
+    later = set()
+    for index, node in enumerate(nodes):
+        if node.name.startswith("nms/") or selected.intersection(node.input):
+            selected.update(node.output)
+            later.add(index)
+    for index in sorted(later, reverse=True):
+        del nodes[index]
+    probed.graph.ClearField("output")
+    probed.ClearField("functions")
+    return probed
 
 
 def _failure(what: str, error: Exception) -> StageError:

@@ -153,7 +153,7 @@ class _Decode(nn.Module):
         size = pixels.shape[2:] if metadata.dynamic_size else metadata.size
         if metadata.nms_form == "none":
             return self.decoder.decode_all(heads, size)
-        count = metadata.nms.candidate_cap(metadata.nms_form)
+        count = metadata.nms.candidate_cap()
         return self.decoder.decode_best(heads, size, count, metadata.dynamic_size)
 
 

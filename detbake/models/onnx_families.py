@@ -13,13 +13,13 @@ from torch import Tensor
 
 from detbake.core.errors import InputError
 from detbake.core.metadata import Assumption
-from detbake.core.spec import format_size, parse_size
+from detbake.core.spec import Preprocess, format_size, parse_size
 from detbake.labels.names import ordered_names
 from detbake.models.decode import FunctionDecoder, GridDecoder
 from detbake.models.model import LoadedCheckpoint, Model
 from detbake.models.onnx_file import OnnxFile, UnreadableError
 from detbake.models.onnx_heads import ForeignGraph, OnnxNetwork, with_heads
-from detbake.models.onnx_input import infer_input
+from detbake.models.onnx_input import infer_input, is_overdriven
 from detbake.models.onnx_proof import Proof, prove
 from detbake.models.onnx_readings import (
     Levels,
@@ -65,10 +65,15 @@ def _load(file: OnnxFile, family: str | None, overrides: Overrides) -> LoadedChe
     if family is not None and family not in _FAMILIES[count]:
         raise InputError(f"it has the head of {' or '.join(_FAMILIES[count])}, not of {family}; leave out --family")
     is_nms_free = file.recorded("end2end") == "True"
+    guesses = []
+    is_told = family is not None or any(key in overrides for key in ("divisor", "mean", "std"))
+    if count == 3 and not is_told and is_overdriven(body, size, Preprocess(divisor=1.0)):
+        family, text = "yolox-legacy", "a YOLOX from before 0.1.1, as its first weights are too large for levels to 255"
+        guesses.append(Assumption("family", text, "--family yolox"))
     family = family or _usual_family(foreign, count, is_nms_free)
 
     proof, is_raw = _read_heads(tail, levels, foreign, family, is_nms_free, overrides)
-    reading, guesses = proof.reading, []
+    reading = proof.reading
     if count == 1 and reading.model.classes == 1 and not proof.has_scores:
         reading = reading.by_objectness_alone() if family == "yolov7" else reading
         guesses.append(Assumption("family", "YOLOv5's scores, not those of a one-class YOLOv7", "--family yolov7"))
@@ -78,8 +83,6 @@ def _load(file: OnnxFile, family: str | None, overrides: Overrides) -> LoadedChe
     if model.nms.rule == "none" and not is_nms_free:
         log.info("The file takes its best boxes without NMS, and so does the export; --iou adds NMS")
     preprocess, input_guesses = infer_input(body, size, model.preprocess, foreign.channels == 1, takes_bytes)
-    # A family's own guess may be of its preprocessing, which the file has then answered.
-    own_guesses = [guess for guess in model.assumptions if guess.key == "family" and preprocess == model.preprocess]
     other_size = (size[0] + model.stride, size[1] + 2 * model.stride)
     fixed_size = None
     if not isinstance(model.decoder, GridDecoder):
@@ -92,7 +95,7 @@ def _load(file: OnnxFile, family: str | None, overrides: Overrides) -> LoadedChe
         graph=with_heads(body, reading.picks, model.decoder.head_names),
         preprocess=preprocess,
         nms=plugin_settings or model.nms,
-        assumptions=(*own_guesses, *input_guesses, *guesses),
+        assumptions=(*guesses, *input_guesses),
         fixed_size=fixed_size,
         reference="onnx_network" if is_raw else "onnx_outputs",
     )

@@ -1,5 +1,6 @@
 """What an ONNX file's input must be, given the arithmetic that the file does to it by itself."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,8 +15,12 @@ from detbake.models.onnx_file import open_graph, run
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32).reshape(1, 3, 1, 1)
 """RGB's shares in grey, as OpenCV has them."""
 _FAINTEST = 0.03
-"""A first convolution's response to an image, as a standard deviation. It is 1 to 10 in trained networks and 0.1 in
+"""A first convolution's response to an image, as a standard deviation. It is 1 to 3 in trained networks and 0.1 in
 untrained ones, and 255 times less where the input's division was folded into the weights and then done again."""
+
+
+_STRONGEST = 70
+"""The same. Levels from 0 to 255 raise it 58 times in a network that was trained on normalised input."""
 
 
 def take_color(graph: gs.Graph) -> None:
@@ -32,23 +37,33 @@ def take_color(graph: gs.Graph) -> None:
     graph.cleanup().toposort()
 
 
-def infer_input(
-    body: gs.Graph, size: Size, usual: Preprocess, is_grey: bool, takes_bytes: bool
-) -> tuple[Preprocess, tuple[Assumption, ...]]:
-    """The family's `usual` preprocessing less what `body` does itself, and the guesses that this leaves."""
+def is_overdriven(body: gs.Graph, size: Size, rule: Preprocess) -> bool:
+    """Whether input made by `rule` is far larger than the first convolution can have been trained on."""
+    return _first_response(body, size, rule) > _STRONGEST
+
+
+def _run_first_conv(body: gs.Graph, inputs: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
+    """For each of `inputs` [1, 3, H, W], the first convolution's input and output."""
     graph = body.copy()
     conv = next(node for node in graph.nodes if node.op == "Conv" and node.name != "grey")
     names, graph.outputs = [conv.inputs[0].name, conv.outputs[0].name], [conv.outputs[0]]
     session = open_graph(graph, names)
+    return [run(session, names, {PIXELS: pixels}) for pixels in inputs]
 
-    def seen_for(color: np.ndarray) -> np.ndarray:
-        """[channels] that reach the first convolution, away from any padding."""
-        flat = np.zeros((1, 3, *size), np.float32) + color.astype(np.float32).reshape(1, 3, 1, 1)
-        [seen] = run(session, names[:1], {PIXELS: flat})
-        return seen[0, :3, seen.shape[2] // 2, seen.shape[3] // 2].copy()
 
-    shift = seen_for(np.zeros(3))
-    gains = np.stack([seen_for(color) - shift for color in np.eye(3)], 1)  # [channel seen, channel given]
+def _first_response(body: gs.Graph, size: Size, rule: Preprocess) -> float:
+    [(_, response)] = _run_first_conv(body, [normalise(make_scene(size, 0).pixels[None], rule)])
+    return float(response.std((2, 3)).mean())
+
+
+def infer_input(
+    body: gs.Graph, size: Size, usual: Preprocess, is_grey: bool, takes_bytes: bool
+) -> tuple[Preprocess, tuple[Assumption, ...]]:
+    """The family's `usual` preprocessing less what `body` does itself, and the guesses that this leaves."""
+    flats = [np.zeros((1, 3, *size), np.float32) + color.reshape(3, 1, 1) for color in np.eye(4, 3, -1, np.float32)]
+    # For black and then each primary, what reaches the convolution away from any padding.
+    shift, *primaries = (x[0, :3, x.shape[2] // 2, x.shape[3] // 2] for x, _ in _run_first_conv(body, flats))
+    gains = np.stack(primaries, 1) - shift[:, None]  # [channel seen, channel given]
     gain, swaps = float(np.abs(gains).sum(1).mean()), len(gains) == 3 and np.abs(gains).argmax(1).tolist() == [2, 1, 0]
     is_plain = np.allclose(gain, 1, atol=1e-3) and np.allclose(shift, 0, atol=1e-3)
 
@@ -60,10 +75,8 @@ def infer_input(
         scale_reason = "as the file takes uint8" if takes_bytes else "as the file scales it itself"
         if usual.divisor == 1 and shift.any() and np.abs(shift).max() < 10:
             rule = replace(rule, color="rgb")  # only the first YOLOX models normalise, and they take RGB
-    elif usual.divisor != 1:
-        [response] = run(session, names[1:], {PIXELS: normalise(make_scene(size, 0).pixels[None], usual)})
-        if response.std((2, 3)).mean() < _FAINTEST:
-            rule, scale_reason = _scaled_by(usual, 1.0), "as its first weights are too small for less"
+    elif usual.divisor != 1 and _first_response(body, size, usual) < _FAINTEST:
+        rule, scale_reason = _scaled_by(usual, 1.0), "as its first weights are too small for less"
 
     levels = "0 to 255" if rule.divisor == 1 else "0 to 1" + (", less a mean and over a std" if any(rule.mean) else "")
     flag = f"--set divisor={255 if rule.divisor == 1 else 1}, --set mean=R,G,B and --set std=R,G,B"

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torchvision.ops import batched_nms, box_convert
 
-from detbake import Detector, InputError, export_onnx
+from detbake import Detector, InputError, build_engine, export_onnx
 from detbake.images.scenes import make_scene
 from detbake.models.decode import GridDecoder
 from detbake.models.loading import load_checkpoint
@@ -131,6 +131,18 @@ def test_arithmetic_after_the_decode_is_kept(on_boxes, on_scores, is_ours, tmp_p
 def test_other_layouts_of_the_same_table(after, tmp_path):
     table = Tiny()(LEVELS / 255)
     assert_gives(Tiny(after=after).save(tmp_path), corners(table), scores(table))
+
+
+@pytest.mark.parametrize(("precision", "target"), [("fp16", "tensorrt"), ("int8", "tensorrt"), ("int8", "cpu")])
+def test_a_kept_decode_works_in_every_precision(precision, target, shapes, rtx, tmp_path):
+    file = Tiny(lambda x: x / 255, lambda t: (corners(t) + 1, scores(t) * 0.9)).save(tmp_path)
+    options = {"calib": shapes, "min_agreement": 0} if precision == "int8" else {}
+    export_onnx(file, tmp_path / "out.onnx", precision=precision, target=target, batch="dynamic", **options)
+    best = scores(Tiny()(LEVELS / 255)).max().item() * 0.9
+    assert Detector(tmp_path / "out.onnx")(IMAGE, "rgb").scores[0] == pytest.approx(best, abs=0.02)
+    if precision == "fp16":
+        export_onnx(file, tmp_path / "out.onnx", precision=precision, nms="static", max_det=10)
+        assert build_engine(tmp_path / "out.onnx", tmp_path / "out.engine").precision == precision
 
 
 def test_anchors_can_be_given(tmp_path):

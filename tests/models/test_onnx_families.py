@@ -164,6 +164,17 @@ def test_a_published_file_with_a_root_and_one_box_a_class(data, val_photos, expo
     assert count >= 10
 
 
+def test_yolox_weights_for_normalised_input_are_recognised(data, tmp_path):
+    model = onnx.load(data / "weights/yolox_nano.onnx")
+    name = next(node for node in model.graph.node if node.op_type == "Conv").input[1]
+    weights = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    weights.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weights) * np.float32(58), name))
+    onnx.save(model, tmp_path / "a.onnx")
+    loaded = load_checkpoint(tmp_path / "a.onnx")
+    assert (loaded.family, loaded.model.assumptions[0].flag) == ("yolox-legacy", "--family yolox")
+    assert load_checkpoint(data / "weights/yolox_nano.onnx").family == "yolox"
+
+
 def test_a_published_fp16_file(data, val_photos, exported):
     detector, matched, count = Detector(exported(data / "third-party/yolov5n-fp16.onnx")), 0, 0
     for path, line in zip(val_photos[:10], (data / "expected/yolov5n.jsonl").read_text().splitlines(), strict=False):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from detbake.core.detections import Detections
 from detbake.core.metadata import Metadata
-from detbake.core.spec import MAX_CANDIDATES, PIXELS
+from detbake.core.spec import PIXELS
 from detbake.export.photos import Photos
 from detbake.images.prepare import normalise
 from detbake.metrics.fidelity import FLOOR
@@ -40,8 +40,12 @@ class Network:
         metadata, results = photos.metadata, []
         for canvas, at in photos.canvases(title):
             heads = self.heads(normalise(canvas[None], metadata.preprocess))
-            boxes, scores = self.decoder.decode_best(heads, canvas.shape[:2], MAX_CANDIDATES, any_size=False)
-            outputs = efficient_nms(boxes.numpy(), scores.numpy(), replace(metadata.nms, conf=FLOOR), MAX_CANDIDATES)
+            boxes, scores = self.decoder.decode_best(
+                heads, canvas.shape[:2], metadata.nms.candidate_cap(), any_size=False
+            )
+            outputs = efficient_nms(
+                boxes.numpy(), scores.numpy(), replace(metadata.nms, conf=FLOOR), metadata.nms.candidate_cap()
+            )
             results.append(Detections.from_outputs(outputs, 0, at, metadata.class_names))
         return results
 
