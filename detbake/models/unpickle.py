@@ -5,6 +5,7 @@ stand-in that only keeps the attributes it is handed.
 """
 
 import pickle
+import re
 import sys
 import warnings
 import zipfile
@@ -34,6 +35,9 @@ _DATA_CALLS = {
 }
 _DILL_TYPE = "dill._dill._load_type"
 """dill does not name a built-in type, but calls this with the type's name."""
+_DILL_CONSTANT = "dill._dill._eval_repr"
+_CONSTANTS = re.compile(r"range\([-\d, ]+\)|Ellipsis|NotImplemented")
+"""dill writes these as source text, which is never evaluated here."""
 _DILL_DATA_TYPES = ("bytes", "frozenset", "range", "slice", "MethodType", "PartialType", "SliceType")
 _MAPPINGS = {"defaultdict", "EasyDict", "AttributeDict"}
 _SYSTEM_MODULES = {"os", "posix", "nt", "sys", "commands"}  # pickle writes subprocess under its Python 2 name
@@ -115,7 +119,8 @@ def _stand_in(qualified_name: str, is_data: bool = False) -> Any:
     rebuilds_data = is_data or is_foreign_class or package in _DATA_PACKAGES or qualified_name in _DATA_CALLS
 
     def on_call(self: object, *arguments: object) -> None:
-        if not rebuilds_data:
+        is_constant = qualified_name == _DILL_CONSTANT and _CONSTANTS.fullmatch(str(arguments[0]))
+        if not (rebuilds_data or is_constant):
             raise _CarriesCode(qualified_name)
         vars(self)[ARGUMENTS] = arguments
 
