@@ -76,10 +76,22 @@ def export_onnx(
     target: ExportTarget = "tensorrt",
     overwrite: bool = False,
 ) -> Metadata:
-    """Export a checkpoint to one ONNX file that goes from pixels to final boxes, and return its metadata.
+    """Export a checkpoint to one ONNX file that goes from pixels to final boxes.
 
-    The options are those of `detbake export`; `size`, `iou` and `multi_label` follow the family's own predictor unless
-    given. `output` is replaced only after the graph has been checked against the PyTorch model.
+    The keywords are the options of `detbake export`. `size` and the NMS settings follow the checkpoint, or else its
+    family's own predictor, unless they are given.
+
+    Args:
+        checkpoint: A file, a hub address or a `CustomModel`.
+        output: The ONNX file. It is replaced only after the graph has been checked.
+        set: What the file cannot tell, such as `{"activation": "lrelu", "mean": (0.5, 0.5, 0.5)}`.
+
+    Returns:
+        The file's metadata. Its `assumptions` are what was guessed, and its `reference` what it was checked against.
+
+    Raises:
+        InputError: The checkpoint or an option cannot be used.
+        CheckError: The graph does not compute what its reference does.
     """
     output = Path(output)
     require_choice("nms", nms, NmsChoice)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from detbake.models.deformable import deformable_conv
+
 
 class Wired(nn.Module):
     """Named parts, and a function `wiring(parts, x)` that connects them."""
@@ -64,16 +66,6 @@ class DeformableConv(nn.Module):
         self.offsets, self.conv = offsets, conv
 
     def forward(self, x: Tensor) -> Tensor:
-        kernel, stride = self.conv.kernel_size[0], self.conv.stride[0]
-        taps, field = kernel * kernel, self.offsets(x)
-        rows, columns = field.shape[2:]
-        reach = torch.arange(kernel).float() - kernel // 2
-        tap_y, tap_x = (offsets.reshape(taps, 1, 1) for offsets in torch.meshgrid(reach, reach, indexing="ij"))
-        y = field[:, : 2 * taps : 2] + (tap_y + torch.arange(rows).float()[:, None] * stride + 0.5)
-        x_ = field[:, 1 : 2 * taps : 2] + (tap_x + torch.arange(columns).float() * stride + 0.5)
-        grid = torch.stack([x_ * (2.0 / x.shape[3]) - 1, y * (2.0 / x.shape[2]) - 1], 4)
-        sampled = functional.grid_sample(x, grid.reshape(-1, taps * rows, columns, 2), align_corners=False)
-        sampled = sampled * field[:, 2 * taps :].sigmoid().reshape(-1, 1, taps * rows, columns)
-        patches = sampled.reshape(-1, self.conv.in_channels * taps, rows, columns)
-        weight = self.conv.weight.reshape(self.conv.out_channels, -1, 1, 1)
-        return functional.conv2d(patches, weight, self.conv.bias, groups=self.conv.groups)
+        taps, field, conv = self.conv.kernel_size[0] ** 2, self.offsets(x), self.conv
+        offsets, mask, padding = field[:, : 2 * taps], field[:, 2 * taps :].sigmoid(), [conv.kernel_size[0] // 2] * 2
+        return deformable_conv(x, offsets, mask, conv.weight, conv.bias, conv.stride, padding)

@@ -5,6 +5,7 @@ all that is particular to those images. What then reaches each norm has the reco
 are the ones that were trained, and the first norm's variance gives the scale of the input.
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,12 +22,14 @@ from detbake.images.scenes import make_scene
 from detbake.models.model import Model
 from detbake.models.overrides import ACTIVATIONS, Overrides
 
+log = logging.getLogger(__name__)
+
 _SIZE = (256, 256)
 _MOST_IMAGES = 4
 _FEWEST_VALUES = 32
 """Of a channel, for its mean to say anything."""
 _GENUINE = -3.5
-"""A `Fit.shift` under this shows that the statistics are those of these weights. Trained files give -5.7 or less."""
+"""A `Fit.shift` under this shows that the statistics are those of these weights. Trained files give -5.3 or less."""
 _MARGIN = 1.0
 """By which another activation must beat SiLU. On trained files the true one beats every other by 1.5 or more."""
 _STRAY_LAYER = -0.7
@@ -96,13 +99,16 @@ def settle_activation(network: nn.Module, rule: Preprocess, overrides: Overrides
             setattr(owner, name, ACTIVATIONS[activation]())
         return network
 
-    chosen, evidence = overrides.take("activation"), "which the file does not record"
-    if chosen is None:
-        fits = {name: measure_fit(use(name), rule) for name in _CANDIDATES}
-        best = min(fits, key=lambda name: fits[name].shift)
-        chosen = best if fits[best].is_genuine and fits[best].shift < fits["silu"].shift - _MARGIN else "silu"
-        if chosen == best and fits[best].is_genuine:
-            evidence = "which fits the statistics in its batch norms best"
+    given = overrides.take("activation")
+    usual = given or "silu"
+    fits = {name: measure_fit(use(name), rule) for name in dict.fromkeys((usual, *_CANDIDATES))}
+    best = min(fits, key=lambda name: fits[name].shift)
+    is_clear = fits[best].is_genuine and fits[best].shift < fits[usual].shift - _MARGIN
+    if given and is_clear:
+        log.warning("The statistics in the batch norms fit the activation %s far better than %s", best, given)
+    chosen = best if is_clear and not given else usual
+    is_measured = chosen == best and fits[best].is_genuine
+    evidence = "which fits the statistics in its batch norms best" if is_measured else "which the file does not record"
     use(chosen)
     return Assumption("activation", f"the activation {chosen}, {evidence}", "--set activation=NAME", chosen)
 

@@ -142,7 +142,7 @@ _KEYS: dict[str, tuple[Callable[[str], Any], str]] = {
     "mean": (_per_channel, "one number, or three such as 0.485,0.456,0.406"),
     "pad": (_pad, "one whole number from 0 to 255, or three for red, green and blue"),
     "placement": _choice("center", "top_left", "stretch", aliases={"top-left": "top_left", "centre": "center"}),
-    "size": (partial(parse_size, stride=1), "one number or HEIGHTxWIDTH"),
+    "size": (lambda text: parse_size(text.replace(",", "x"), 1), "one number or HEIGHTxWIDTH"),
     "std": (partial(_per_channel, is_valid=lambda std: std > 0), "one number above 0, or three"),
 }
 """Each key's parser, and what it takes."""

@@ -176,7 +176,7 @@ INPUTS = {
 @pytest.mark.parametrize(
     ("activation", "scaling"), [("lrelu", "bytes"), ("relu", "legacy"), ("silu", "legacy"), ("silu", "unit")]
 )
-def test_yolox_s_norms_tell_its_activation_and_input(activation, scaling, upstream, tmp_path):
+def test_yolox_s_norms_tell_its_activation_and_input(activation, scaling, upstream, tmp_path, caplog):
     theirs = trained_yolox(activation, INPUTS[scaling])
     torch.save({"model": theirs.state_dict()}, tmp_path / "a.pth")
     loaded = load_checkpoint(tmp_path / "a.pth")
@@ -189,6 +189,7 @@ def test_yolox_s_norms_tell_its_activation_and_input(activation, scaling, upstre
     assert {guess.key: guess.value for guess in ours.assumptions}["activation"] == activation
     told = load_checkpoint(tmp_path / "a.pth", "yolox", overrides={"activation": "mish", "divisor": 2}).model
     assert (type(told.network.head.stems[0].act), told.preprocess.divisor) == (nn.Mish, 2)
+    assert f"fit the activation {activation} far better than mish" in caplog.text
 
 
 @pytest.mark.parametrize("statistics", ["identity", "made up"])

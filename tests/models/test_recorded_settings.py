@@ -88,7 +88,7 @@ def upstream_best(name, module):
 
 BLOCKS = {
     "v5": "model.9",
-    "v7": "model.10",
+    "v7": "model.2",
     "11": "model.9",
     "26": "model.9",
     "x": "backbone.backbone.dark5.1",
