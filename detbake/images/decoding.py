@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
 
 from detbake.images.depth import to_8_bits
-from detbake.images.pages import is_animation, tiff_pages
+from detbake.images.pages import is_animation, starting_at, tiff_pages
 
 try:
     import simplejpeg
@@ -46,16 +46,16 @@ def decode_file(data: bytes, source: object) -> np.ndarray:
     # OpenCV ignores an AVIF's rotation and mirroring, and OpenCV 4 a WebP's EXIF, which a flag in its header announces.
     if data[4:8] == b"ftyp" or (data[8:16] == b"WEBPVP8X" and int.from_bytes(data[20:21], "big") & _WEBP_HAS_EXIF):
         return _decode_with_pillow(data)
-    is_behind_thumbnail = any(pages)
-    return decode_with_opencv(np.frombuffer(data, np.uint8), pages[0] if is_behind_thumbnail else None)
+    array = np.frombuffer(data, np.uint8)
+    return decode_with_opencv(starting_at(array.copy(), pages[0]) if pages else array)  # a thumbnail may come first
 
 
-def decode_with_opencv(data: np.ndarray, directory: int | None = None) -> np.ndarray:
-    """`data` is uint8 [N], and `directory` chooses among a TIFF's images."""
-    pixels = _imdecode(data, directory, _RGB or cv2.IMREAD_COLOR)
+def decode_with_opencv(data: np.ndarray) -> np.ndarray:
+    """`data` is uint8 [N]."""
+    pixels = _imdecode(data, _RGB or cv2.IMREAD_COLOR)
     # OpenCV gives nothing, or nearly black, for deep samples that do not fill their type's range.
     if pixels is None or (pixels[::16].max() < _DARK and pixels.max() < _DARK):
-        deep = _imdecode(data, directory, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR)
+        deep = _imdecode(data, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR)
         if deep is not None and deep.dtype != np.uint8:
             return cv2.cvtColor(to_8_bits(deep), cv2.COLOR_BGR2RGB if deep.ndim == 3 else cv2.COLOR_GRAY2RGB)
     if pixels is None:
@@ -84,11 +84,9 @@ def reorient(pixels: np.ndarray, transpose: int, flip_x: int, flip_y: int) -> np
     return pixels
 
 
-def _imdecode(data: np.ndarray, directory: int | None, flags: int) -> np.ndarray | None:
+def _imdecode(data: np.ndarray, flags: int) -> np.ndarray | None:
     try:
-        if directory is None:
-            return cv2.imdecode(data, flags) if data.size else None
-        return next(iter(cv2.imdecodemulti(data, flags, range=(directory, directory + 1))[1]), None)
+        return cv2.imdecode(data, flags) if data.size else None
     except cv2.error as error:
         too_large = "it has over 1,073 megapixels, or a side over 1,048,576"
         raise ValueError(too_large if "CV_IO_MAX" in error.err else error.err) from error

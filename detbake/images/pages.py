@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 from PIL import GifImagePlugin, PngImagePlugin, TiffImagePlugin, WebPImagePlugin
 
 from detbake.core.files import PathLike
@@ -28,8 +29,8 @@ class Page:
     path: Path
     number: int
     """From 0."""
-    directory: int
-    """Its place among the file's images, which also counts thumbnails and masks."""
+    offset: int
+    """Of its directory of tags, in the file."""
 
 
 def split_pages(path: PathLike) -> list[Path | Page]:
@@ -44,13 +45,13 @@ def split_pages(path: PathLike) -> list[Path | Page]:
     path = Path(path)
     if path.suffix.lower() in TIFF_SUFFIXES and path.is_file():
         with suppress(OSError), path.open("rb") as file:
-            if len(directories := tiff_pages(file)) > 1:
-                return [Page(path, number, directory) for number, directory in enumerate(directories)]
+            if len(offsets := tiff_pages(file)) > 1:
+                return [Page(path, number, offset) for number, offset in enumerate(offsets)]
     return [path]
 
 
 def tiff_pages(file: IO[bytes]) -> list[int]:
-    """Which of a TIFF's images are pages, and not a thumbnail, a smaller level or a mask. Empty for other formats."""
+    """The offsets of a TIFF's pages, without thumbnails, smaller levels and masks. Empty for other formats."""
     header, pages, seen = file.read(16), list[int](), set[int]()
     if header[:4] not in TiffImagePlugin.PREFIXES:
         return []
@@ -60,12 +61,19 @@ def tiff_pages(file: IO[bytes]) -> list[int]:
         while (offset := directory.next) and offset not in seen:
             seen.add(offset)
             if offset >= size:  # a page that was cut off still counts, so that it is reported
-                return [*pages, len(seen) - 1]
+                return [*pages, offset]
             file.seek(offset)
             directory.load(file)
             if not directory.get(_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK:
-                pages.append(len(seen) - 1)
+                pages.append(offset)
     return pages
+
+
+def starting_at(data: np.ndarray, offset: int) -> np.ndarray:
+    """Point the header of a TIFF's writable uint8 [N] at another page. OpenCV 4.8 cannot decode just one of them."""
+    order, width = "little" if data[0] == ord("I") else "big", 8 if data[2] == ord("+") else 4
+    data[width : 2 * width] = list(offset.to_bytes(width, order))  # type: ignore[arg-type]
+    return data
 
 
 def is_animation(data: bytes) -> bool:

@@ -15,7 +15,7 @@ from detbake.core.errors import InputError
 from detbake.core.files import PathLike, open_input, read_input
 from detbake.core.spec import Color, require_choice
 from detbake.images.decoding import decode_file, decode_pillow, decode_with_opencv
-from detbake.images.pages import Page
+from detbake.images.pages import Page, starting_at
 
 _DLPACK_CUDA = (2, 13)
 """Device and managed memory."""
@@ -48,9 +48,9 @@ def read_picture(picture: Picture, color: Color | None = None) -> np.ndarray:
         with _naming(getattr(picture, "filename", "") or "the PIL image"):
             return decode_pillow(picture)
     if isinstance(picture, Page):
-        # Mapped, so that a page costs its own size and not the whole file's.
+        # Mapped, with changes kept in memory, so that a page costs its own size and not the whole file's.
         with open_input(picture.path) as file, _naming(f"page {picture.number} of {picture.path}"):
-            return decode_with_opencv(np.memmap(file, mode="r"), picture.directory)
+            return decode_with_opencv(starting_at(np.memmap(file, mode="c"), picture.offset))
     if isinstance(picture, np.ndarray):
         return _from_array(picture, color)
     if is_on_gpu(picture):

@@ -95,9 +95,18 @@ def test_a_killed_worker_an_interruption_and_a_rerun_leave_every_photo_once(star
 
 
 def test_addresses_in_and_parquet_out(start, exported, photos, shapes, tmp_path):
-    arguments = (exported(target="cpu"), photos.as_uri(), "--ray", "local", "--parquet", (tmp_path / "out").as_uri())
+    arguments = (
+        exported(target="cpu", max_det=2),
+        photos.as_uri(),
+        "--ray",
+        "local",
+        "--parquet",
+        (tmp_path / "out").as_uri(),
+    )
     with start(*arguments) as process:
         assert (log := process.stderr.read()) and process.wait() == 0, log
+    assert log.count("larger --max-det") == 1
+    assert any(pq.read_table(tmp_path / "out")["truncated"].to_pylist())
     assert run("predict", *arguments).exit_code == 0  # nothing is left, so no Ray starts
     sources = [path.as_uri() for path in sorted(photos.iterdir())]
     assert_each_once(pq.read_table(tmp_path / "out").to_pylist(), sources, arguments[0], shapes)
