@@ -53,7 +53,8 @@ def open_network(checkpoint: Path, onnx: Path, metadata: Metadata, engine: bool,
         return TorchNetwork(
             load_checkpoint(checkpoint).model, replace(metadata, nms_form=nms.replace("auto", "static")), DEVICE
         )
-    build_engine(onnx, onnx.with_suffix(".plan"), max_batch=BATCH, nms=nms)
+    # The static form's cost is measured at batch 1, and throughput at BATCH.
+    build_engine(onnx, onnx.with_suffix(".plan"), max_batch=BATCH if nms == "auto" else 1, nms=nms)
     return load_tensorrt().load(onnx.with_suffix(".plan").read_bytes()).bind
 
 
@@ -121,15 +122,15 @@ def measure(name: str, checkpoint: Path, frames: list[np.ndarray], runs: int, lo
     metadata = export_onnx(checkpoint, onnx, precision="fp16", batch="dynamic")
     kind, (one, many) = "engine" if engine else "PyTorch", (metadata.input_shape(n, *metadata.size) for n in (1, BATCH))
 
-    def open_detector(engine: bool) -> Detector:
+    def open_detector(engine: bool, batch: int) -> Detector:
         if engine:
-            build_engine(onnx, onnx.with_suffix(".engine"), max_batch=BATCH)
+            build_engine(onnx, onnx.with_suffix(".engine"), max_batch=batch)
             return Detector(onnx.with_suffix(".engine"))
         network = open_network(checkpoint, onnx, metadata, engine=False)
         return Detector.from_runner(GpuRunner(Gpu(), network, metadata, metadata.size, [1, BATCH], "PyTorch"))
 
     peer_has_engine = installed_module() == "tensorrt" and name != "yolov5n"
-    with open_detector(peer_has_engine) as detector:
+    with open_detector(peer_has_engine, 1) as detector:
         peer = open_peer(name, checkpoint, peer_has_engine)
         compare_latency(name, "engine" if peer_has_engine else "PyTorch", detector, peer, frames, runs)
 
@@ -143,7 +144,7 @@ def measure(name: str, checkpoint: Path, frames: list[np.ndarray], runs: int, lo
     added = 1000 * (static - bare)
     print_row(name, f"Static NMS, {kind}", f"adds {added:.3f} ms", f"0.15 ms, {verdict(added <= 0.15)}")
 
-    with open_detector(engine) as detector:
+    with open_detector(engine, BATCH) as detector:
 
         def stream(count: int) -> tuple[float, int, int]:
             """Seconds a frame, and then the bytes in use on the host and free on the GPU."""

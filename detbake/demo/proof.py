@@ -26,22 +26,22 @@ _TOLERANCES: dict[Precision, tuple[float, float]] = {"fp32": (0.95, 0.01), "fp16
 
 def prove(with_cuda_provider: bool) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory(prefix="detbake-") as scratch:
-        pictures = write_samples(Path(scratch, "pictures"), 24)
+        images = write_samples(Path(scratch, "images"), 24)
         for family, checkpoint in CHECKPOINTS.items():
             for precision in get_args(Precision) if installed_module() else ("fp32",):
                 onnx, topic = Path(scratch, f"{family}-{precision}.onnx"), f"{family} {precision}"
                 # The engine is compared with this very file, so how good its INT8 is does not matter here.
-                calib, gate = (pictures[0].parent, 0) if precision == "int8" else (None, None)
+                calib, gate = (images[0].parent, 0) if precision == "int8" else (None, None)
                 try:
                     export_onnx(checkpoint, onnx, conf=_CONF, precision=precision, calib=calib, min_agreement=gate)
-                    yield _try_engine(topic, onnx, pictures, precision)
+                    yield _try_engine(topic, onnx, images, precision)
                 except DetbakeError as error:
                     yield Finding(topic, "failed", str(error))
         if with_cuda_provider and onnx.exists():
             yield examine_cuda_provider(onnx)
 
 
-def _try_engine(topic: str, onnx: Path, pictures: Sequence[Path], precision: Precision) -> Finding:
+def _try_engine(topic: str, onnx: Path, images: Sequence[Path], precision: Precision) -> Finding:
     if installed_module() is None:
         return Finding(topic, "not run", "exported and checked; an engine needs TensorRT")
     engine = onnx.with_suffix(".engine")
@@ -49,7 +49,7 @@ def _try_engine(topic: str, onnx: Path, pictures: Sequence[Path], precision: Pre
     if find_gpu() is None:
         return Finding(topic, "not run", f"exported, checked and built with {form} NMS; running it needs a GPU")
     with Detector(onnx, device="cpu") as reference, Detector(engine) as detector:
-        count = compare(list(reference.stream(pictures)), list(detector.stream(pictures)), precision)
+        count = compare(list(reference.stream(images)), list(detector.stream(images)), precision)
         return Finding(topic, "ok", f"{count} detections agree with onnxruntime; {form} NMS, {detector.runtime}")
 
 

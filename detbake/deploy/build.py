@@ -152,7 +152,7 @@ def _default_timing_cache(target: Target, gpu: GpuInfo | None) -> Path | None:
 def _read_buildable(onnx: Path) -> tuple[ModelProto, Metadata]:
     model, metadata = read_artifact(onnx)
     if metadata.target == "cpu":
-        calib = " --calib PHOTOS" * (metadata.precision == "int8")
+        calib = " --calib IMAGES" * (metadata.precision == "int8")
         raise InputError(
             f"{onnx} was exported with --target cpu, whose shapes and INT8 are not TensorRT's. Make one for it with: "
             f"detbake export {shlex.quote(metadata.origin.checkpoint)} -o gpu.onnx "

@@ -16,14 +16,14 @@ from detbake.plugins.reference import NmsOutputs, efficient_nms
 @dataclass(frozen=True)
 class Prepared:
     payload: Any
-    """The picture, in whatever form its runner wants it."""
+    """The image, in whatever form its runner wants it."""
     placement: Placement
 
 
 class Runner(Protocol):
     metadata: Metadata
     batch_size: int
-    """The most pictures that one `submit` takes."""
+    """The most images that one `submit` takes."""
     depth: int
     """How many submitted batches it pays to have under way at once."""
 
@@ -31,14 +31,14 @@ class Runner(Protocol):
     def description(self) -> str:
         """The runtime and the device, for people."""
 
-    def prepare(self, picture: Any, color: Any) -> Prepared:
-        """The work on one picture that any thread may do. Afterwards the caller may reuse the picture's memory."""
+    def prepare(self, image: Any, color: Any) -> Prepared:
+        """The work on one image that any thread may do. Afterwards the caller may reuse the image's memory."""
 
     def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
-        """Start a batch. The result waits for its outputs, which may have more rows than there were pictures."""
+        """Start a batch. The result waits for its outputs, which may have more rows than there were images."""
 
     def streaming(self) -> "Runner":
-        """The runner to use for many pictures, where throughput matters more than the delay of each."""
+        """The runner to use for many images, where throughput matters more than the delay of each."""
 
     def close(self) -> None: ...
 
@@ -66,7 +66,7 @@ class Request:
 
 
 def input_size(metadata: Metadata, requested: SizeLike | None) -> Size:
-    """The size that pictures are fitted into. By default it is the exported one, or that an engine is tuned for."""
+    """The size that images are fitted into. By default it is the exported one, or that an engine is tuned for."""
     profile = metadata.engine.profile if metadata.engine else None
     default = profile.opt[1:] if profile else metadata.size
     size = default if requested is None else parse_size(requested, metadata.stride)
@@ -81,7 +81,7 @@ def input_size(metadata: Metadata, requested: SizeLike | None) -> Size:
 
 
 def batch_size(metadata: Metadata, requested: int | None) -> int:
-    """How many pictures a stream runs at once. By default an engine's most, and one for a dynamic ONNX file."""
+    """How many images a stream runs at once. By default an engine's most, and one for a dynamic ONNX file."""
     if metadata.engine and not metadata.batch:
         least, most = metadata.engine.profile.min[0], metadata.engine.profile.max[0]
         default, remedy = most, "rebuild with --max-batch"

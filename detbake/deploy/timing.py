@@ -24,22 +24,22 @@ class Timing:
     batch: int
     runs: int
     latency_ms: dict[str, dict[str, float]]
-    """For each stage and "total": p50, p95 and p99 of one picture at a time."""
+    """For each stage and "total": p50, p95 and p99 of one image at a time."""
     throughput: float
     """Files a second through `stream`."""
 
 
-def time_detectors(detectors: Sequence[Detector], pictures: Sequence[Path], runs: int) -> list[Timing]:
+def time_detectors(detectors: Sequence[Detector], images: Sequence[Path], runs: int) -> list[Timing]:
     for detector in detectors:
-        list(detector.stream([pictures[0]] * _WARM_UP * detector.runner.batch_size))
-        detector(pictures[0])
-    sequence = list(itertools.islice(itertools.cycle(pictures), runs))
+        list(detector.stream([images[0]] * _WARM_UP * detector.runner.batch_size))
+        detector(images[0])
+    sequence = list(itertools.islice(itertools.cycle(images), runs))
     stages: list[list[np.ndarray]] = [[] for _ in detectors]
     streamed = np.zeros((len(detectors), 2))
     for turn in track(range(min(_TURNS, runs)), "Timing"):
         share = sequence[turn::_TURNS]
         for index, detector in enumerate(detectors):
-            stages[index] += [_time_stages(detector, picture) for picture in share]
+            stages[index] += [_time_stages(detector, image) for image in share]
             # Whole batches, and enough of them that filling the pipeline is a small part.
             batch = detector.runner.batch_size
             count = max(-(-len(share) // batch), 4 * detector.runner.streaming().depth) * batch
@@ -55,10 +55,10 @@ def time_detectors(detectors: Sequence[Detector], pictures: Sequence[Path], runs
     ]
 
 
-def _time_stages(detector: Detector, picture: Path) -> np.ndarray:
+def _time_stages(detector: Detector, image: Path) -> np.ndarray:
     """Milliseconds for each of STAGES, by the host's clock."""
     marks = [time.perf_counter()]
-    pixels = read_picture(picture)
+    pixels = read_picture(image)
     marks.append(time.perf_counter())
     prepared = detector.runner.prepare(pixels, "rgb")
     marks.append(time.perf_counter())

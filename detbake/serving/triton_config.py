@@ -113,7 +113,7 @@ def network_config(name: str, metadata: Metadata, backend: Backend) -> str:
     )
 
 
-def pipeline_config(name: str, network: str, metadata: Metadata, instances: int, backend: Backend = "python") -> str:
+def pipeline_config(name: str, network: str, metadata: Metadata, instances: int, backend: Backend) -> str:
     kinds = ("INT32", "FP32", "FP32", "INT32", "STRING", "INT32")
     shapes = ([1], [-1, 4], [-1], [-1], [-1], [2])
     # In ASCII, which every protobuf parser reads alike.

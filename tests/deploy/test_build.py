@@ -176,6 +176,21 @@ def test_plugins_are_looked_up_in_the_real_registry(rtx):
     ]
 
 
+def test_a_turing_gpu_gets_a_plan_of_its_own(rtx, exported, tmp_path, monkeypatch):
+    import tensorrt_rtx as trt
+
+    real, targets = trt.Builder.build_serialized_network, []
+
+    def build(builder, network, config):
+        targets.extend(map(config.get_compute_capability, range(config.num_compute_capabilities)))
+        return real(builder, network, config)
+
+    monkeypatch.setattr(trt.Builder, "build_serialized_network", build)
+    monkeypatch.setattr("detbake.deploy.tensorrt_api.find_gpu", lambda: SimpleNamespace(capability=(7, 5)))
+    build_engine(exported(), tmp_path / "a.engine")
+    assert targets == [trt.ComputeCapability.SM75]
+
+
 def test_jetpack_6_0_is_refused_by_name(monkeypatch):
     monkeypatch.setattr("detbake.deploy.build.load_tensorrt", lambda: SimpleNamespace(is_rtx=False, version=(8, 6, 2)))
     with pytest.raises(InputError, match=r"10\.3 or later.*8\.6\.2"):

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import tritonclient.grpc as triton
 from google.protobuf import text_format
@@ -23,6 +24,7 @@ from detbake import DetbakeError, Detector, InputError, build_engine, package_tr
 from detbake.core.metadata import Metadata
 from detbake.images.sources import list_pictures
 from detbake.plugins.artifact import read_artifact
+from detbake.plugins.session import cpu_session
 from tests.support import seeded
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns
@@ -191,12 +193,25 @@ def test_an_engine_whose_profile_is_unknown_gets_one_image_at_a_time(exported, t
     assert "--print-command" in caplog.text
 
 
-def test_int8_is_refused_on_onnxruntimes_backend(exported, shapes, tmp_path):
-    int8 = exported(target="cpu", precision="int8", calib=shapes)
+def test_int8_is_refused_on_onnxruntimes_backend(exported, tmp_path):
+    model, metadata = read_artifact(exported(target="cpu"))
+    onnx.helper.set_model_props(model, {"detbake": replace(metadata, precision="int8").to_json()})
+    onnx.save(model, int8 := tmp_path / "a.onnx")
     with pytest.raises(InputError, match="--backend python"):
         package_triton(int8, tmp_path / "models")
     assert not (tmp_path / "models").exists()
     package_triton(int8, tmp_path / "models", backend="python")
+
+
+def test_the_static_form_is_packaged_with_the_same_detections(exported, shapes, tmp_path):
+    package_triton(file := exported(nms="static"), tmp_path, name="a")
+    feed = {"images": np.asarray(Image.open(shapes / "00.png"))[None]}
+    packaged = (tmp_path / "a_network/1/model.onnx").read_bytes()
+    expected, found = (cpu_session(model).run(None, feed) for model in (file.read_bytes(), packaged))
+    assert expected[0].item() > 0
+    assert packaged != file.read_bytes()
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
 
 
 def test_onnxruntimes_backend_is_kept_from_tf32(exported, tmp_path):

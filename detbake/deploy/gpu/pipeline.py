@@ -58,7 +58,7 @@ class GpuRunner:
                 self._streams += [gpu.stream(), self._uploader.stream]
                 source = resize.kernel_source(size, metadata.preprocess, metadata.input)
                 self._kernel = gpu.kernel(resize.compile_kernel(source, gpu.info.capability), resize.KERNEL_NAME)
-                self._lane(1)  # so that a lack of memory shows now, and the first picture is not slow
+                self._lane(1)  # so that a lack of memory shows now, and the first image is not slow
         except BaseException:
             self._free()
             raise
@@ -68,9 +68,9 @@ class GpuRunner:
         reason = next((lane.uncapturable for lane in list(self._lanes.values()) if lane.uncapturable), None)
         return f"{self._name}, {f'with plain launches (no CUDA graph: {reason})' if reason else 'as a CUDA graph'}"
 
-    def prepare(self, picture: Picture, color: Color | None) -> Prepared:
+    def prepare(self, image: Picture, color: Color | None) -> Prepared:
         with self._in_use():
-            upload = self._uploader.upload(picture, color)
+            upload = self._uploader.upload(image, color)
         return Prepared(upload, upload.plan.placement)
 
     def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
@@ -94,8 +94,8 @@ class GpuRunner:
             outputs = run.finish()
         return finish_outputs(outputs, self.metadata)
 
-    def _lane(self, pictures: int) -> "_Lane":
-        batch = next(size for size in self._batch_sizes if size >= pictures)
+    def _lane(self, count: int) -> "_Lane":
+        batch = next(size for size in self._batch_sizes if size >= count)
         if batch not in self._lanes:
             shape = self.metadata.input_shape(batch, *self._size)
             input_bytes = math.prod(shape) * np.dtype(self.metadata.input_dtype).itemsize

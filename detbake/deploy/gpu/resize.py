@@ -19,7 +19,7 @@ BLOCK = (32, 8, 1)
 _ONE = 2048
 """Weights have 11 bits, and the sums are rounded in the same places, as in OpenCV's bilinear resize."""
 _FILTERS = {"cubic": 1, "antialiased": 2, "warp": 3}
-"""The interpolations that blend more than two rows and columns of the picture."""
+"""The interpolations that blend more than two rows and columns of the image."""
 
 _SOURCE = """
 #if FILTER

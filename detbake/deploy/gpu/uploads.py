@@ -34,14 +34,14 @@ class Uploader:
         self._idle: deque[Buffer] = deque()
         self.stream = gpu.stream()
 
-    def upload(self, picture: Picture, color: Color | None) -> Upload:
-        """Afterwards the caller may reuse the picture's memory."""
-        if is_on_gpu(picture):
-            return self._from_device(picture, color)
-        if not isinstance(picture, np.ndarray):
-            picture, color = read_picture(picture), "rgb"
-        channels = rgb_channels(picture.shape, picture.dtype, color)
-        pixels = np.atleast_3d(picture)
+    def upload(self, image: Picture, color: Color | None) -> Upload:
+        """Afterwards the caller may reuse the image's memory."""
+        if is_on_gpu(image):
+            return self._from_device(image, color)
+        if not isinstance(image, np.ndarray):
+            image, color = read_picture(image), "rgb"
+        channels = rgb_channels(image.shape, image.dtype, color)
+        pixels = np.atleast_3d(image)
         if pixels.strides[2] < 0:  # frame[..., ::-1]: flipped back, it can be copied in whole rows
             pixels, channels = pixels[..., ::-1], tuple(pixels.shape[2] - 1 - channel for channel in channels)
         height, width, depth = pixels.shape
