@@ -16,7 +16,7 @@ from detbake.models import scores as rules
 from detbake.models.codings import AnchorBoxes, BoxCoding
 from detbake.models.custom_slips import refuse_slips
 from detbake.models.decode import Decoder, FunctionDecoder, GridDecoder, as_anchors, by_value, unit_anchors
-from detbake.models.layers import Wired
+from detbake.models.layers import Wired, from_grey
 from detbake.models.model import NMS_FREE, Model
 from detbake.models.scores import ScoreRule
 
@@ -31,7 +31,9 @@ class CustomModel:
     """
 
     network: nn.Module
-    """Takes float32 [B, 3, H, W]. For each level it returns one map [B, A * (box + quality + classes), h, w], or a
+    """Takes float32 [B, 3, H, W], or grey [B, 1, H, W].
+
+    For each level it returns one map [B, A * (box + quality + classes), h, w], or a
     tuple of maps: boxes, classes and, if the score rule has one, quality. Channels are grouped by anchor."""
     size: SizeLike
     preprocess: Preprocess
@@ -52,6 +54,11 @@ def load(custom: CustomModel) -> Model:
         raise InputError("a CustomModel needs either boxes, a coding such as Distances(), or decode, a function")
     size = parse_size(custom.size, custom.stride)
     network = _copy_for_inference(custom.network)
+    if _takes_one_channel(network, size):
+        rule = custom.preprocess
+        if rule.color != "rgb" or len(set(rule.mean)) > 1 or len(set(rule.std)) > 1:
+            raise InputError('the network takes one channel, so give it color="rgb" and equal means and stds')
+        network = from_grey(network)
     outputs = _call("the network", network, torch.zeros(1, 3, *size))
     decoder: Decoder
     if custom.decode:
@@ -80,6 +87,17 @@ def _copy_for_inference(network: nn.Module) -> nn.Module:
     except Exception as error:  # any attribute may refuse
         raise InputError(f"the network cannot be copied to the CPU: {type(error).__name__}: {error}") from error
     return twin
+
+
+def _takes_one_channel(network: nn.Module, size: Size) -> bool:
+    def runs(channels: int) -> bool:
+        try:
+            _call("the network", network, torch.zeros(1, channels, *size))
+        except InputError:
+            return False
+        return True
+
+    return not runs(3) and runs(1)
 
 
 def _call(name: str, function: Callable[..., Any], *inputs: Tensor) -> Any:

@@ -21,6 +21,7 @@ from detbake.models.deformable import is_torchvision_operator
 from detbake.models.model import Model
 
 _LAYERS = {"conv1d", "conv2d", "conv_transpose2d", "linear"}
+_SIGMOID_OF_ONE = 0.7311
 _RAW = "Return the last convolution's output as it is"
 
 
@@ -42,16 +43,22 @@ def refuse_slips(model: Model, has_anchors: bool) -> None:
     heads = network(pixels.clone())
     _require_inference(network, heads, network(pixels.clone()))
 
+    _require_one_division(network, pixels)
+
     def replaced(values: Callable[[Tensor], Tensor]) -> list[Tensor]:
         with _Replacing(values):
             return network(pixels.clone())
 
     # Two runs of opposite sign leave no head all positive by chance, however few values it has.
     state = random.get_state()
-    noise = replaced(lambda result: 10 * torch.randn(result.shape, generator=random))
-    random.set_state(state)
-    opposite = replaced(lambda result: -10 * torch.randn(result.shape, generator=random))
-    ones = replaced(torch.ones_like)
+    try:
+        noise = replaced(lambda result: 10 * torch.randn(result.shape, generator=random))
+        random.set_state(state)
+        opposite = replaced(lambda result: -10 * torch.randn(result.shape, generator=random))
+        ones, twos = replaced(torch.ones_like), replaced(lambda result: torch.full_like(result, 2))
+    except InputError:  # a network may rightly reject such values, and then only its real ones can be judged
+        noise = opposite = heads
+        ones = twos = [torch.zeros_like(head) for head in heads]
     if not isinstance(model.decoder, GridDecoder):
         real, wild, flat = (model.decoder.decode_all(maps, model.size) for maps in (heads, noise, ones))
         _check_decoded_scores(real[1], wild[1])
@@ -67,7 +74,6 @@ def refuse_slips(model: Model, has_anchors: bool) -> None:
                 _check_logits(f"level {level}'s {kind} values", values, may_be_logs)
         _check_raw_boxes(f"level {level}'s box values", boxes, ones[level * kinds], decoder, len(anchors))
     if decoder.coding == Distances(getattr(decoder.coding, "offset", 0)) and not has_anchors:
-        twos = replaced(lambda result: torch.full_like(result, 2))
         _check_units([(b - a).mean() for a, b in zip(ones[::kinds], twos[::kinds], strict=True)], decoder.strides)
 
 
@@ -87,6 +93,20 @@ def _require_inference(network: nn.Module, first: Sequence[Tensor], second: Sequ
             "the network gives other results each time for the same image, as in training mode. Look for random "
             "numbers, state kept between calls, or functional.dropout without training=self.training"
         )
+
+
+def _require_one_division(network: nn.Module, pixels: Tensor) -> None:
+    """Unless the network was trained on such faint input, as its first batch norm would show."""
+    peaks: list[float] = []
+    convs = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d) and layer.out_channels > 1]
+    hooks = [conv.register_forward_pre_hook(lambda _, x: peaks.append(float(x[0].abs().max()))) for conv in convs]
+    network(pixels.clone())
+    for hook in hooks:
+        hook.remove()
+    variances = [tensor for name, tensor in network.named_buffers() if name.endswith("running_var")]
+    is_faint = bool(peaks) and abs(peaks[0] * 255 / float(pixels.abs().max()) - 1) < 0.2 and peaks[0] < 0.02
+    if is_faint and not (variances and variances[0].mean() < 1e-4):
+        raise InputError("the network divides its input by 255, and so does `preprocess`; give Preprocess(divisor=1)")
 
 
 def _extent(values: Tensor) -> tuple[float, float]:
@@ -148,7 +168,8 @@ def _check_decoded_scores(real: Tensor, wild: Tensor) -> None:
     low, high = _extent(wild)
     if real.min() < 0 or real.max() > 1 or low < -1:
         raise InputError("decode must return scores from 0 to 1, and returns logits; is a sigmoid missing?")
-    if low > 0.2 and low + 0.1 < high < 0.74 and wild.numel() >= 16:
+    is_narrow = low > 0.2 and low + 0.1 < high < 0.74 and wild.numel() >= 16
+    if is_narrow or (abs(high - _SIGMOID_OF_ONE) < 1e-3 and low < 0.6):
         raise InputError(
             f"decode's scores can only lie between {low:.2f} and {high:.2f}, so a sigmoid is applied twice; "
             "is one left in the head?"

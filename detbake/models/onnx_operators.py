@@ -64,7 +64,16 @@ def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
 
 
 def _unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
-    return x.reshape(np.expand_dims(np.broadcast_to(0, x.shape), axes.tolist()).shape)
+    rank = x.ndim + len(axes)
+    for axis in sorted(axis % rank for axis in axes.tolist()):
+        x = x.unsqueeze(axis)
+    return x
+
+
+def _squeeze(x: Tensor, axes: Tensor) -> Tensor:
+    for axis in sorted((axis % x.ndim for axis in axes.tolist()), reverse=True):
+        x = x.select(axis, 0)
+    return x
 
 
 def _cast(x: Tensor, to: int, **at: Any) -> Tensor:
@@ -171,7 +180,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Split": lambda x, sizes=None, axis=0, num_outputs=0: (
         x.chunk(num_outputs, axis) if num_outputs else x.split(sizes.tolist(), axis)
     ),
-    "Squeeze": lambda x, axes: x.squeeze(axes.tolist()),
+    "Squeeze": _squeeze,
     "Sub": torch.sub,
     "Tanh": torch.tanh,
     "Transpose": lambda x, perm: x.permute(perm),

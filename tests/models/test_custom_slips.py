@@ -1,5 +1,6 @@
 """Mistakes in a user's own network, networks that only look mistaken, and operators that need help to export."""
 
+import cv2
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -11,6 +12,7 @@ from torchvision.ops import DeformConv2d
 
 from detbake import AnchorBoxes, CenterSize, CustomModel, DetbakeError, Distances, Preprocess, build_engine, export_onnx
 from detbake.images.scenes import make_scene
+from detbake.models.layers import Wired
 from detbake.models.loading import load_checkpoint
 
 POINTS = torch.stack(torch.meshgrid(torch.arange(8.0), torch.arange(8.0), indexing="xy"))[None] + 0.5
@@ -67,6 +69,7 @@ SLIPS = {
         described(Own(boxes=nn.Softmax(1), box_values=16), Distances(bins=range(4))),
     ],
     "activation such as ReLU": [described(Own(classes=nn.ReLU())), described(Own(classes=nn.SiLU()))],
+    "divides its input by 255": [described(Wired(lambda m, x: m.own(x / 255), own=Own()))],
     "log-sigmoid": [described(Own(classes=nn.LogSigmoid()))],
     "already decoded": [
         described(Own(boxes=lambda x: (x + POINTS.repeat(1, 2, 1, 1)) * 8)),
@@ -86,7 +89,10 @@ SLIPS = {
         described(Own(result=lambda *maps: [[head, head[..., ::2, ::2]] for head in maps])),
     ],
     "returns logits": [decoding(on_scores=same, network=changed(Own(), lambda own: own.cls.bias.fill_(0.5)))],
-    "applied twice": [decoding(network=Own(classes=torch.sigmoid))],
+    "applied twice": [
+        decoding(network=Own(classes=torch.sigmoid)),
+        decoding(on_scores=lambda x: x[..., :1].sigmoid() * x[..., 1:].sigmoid().sigmoid()),
+    ],
     "centres and sizes": [decoding(lambda b: torch.cat([b[..., :2] + b[..., 2:], b[..., 2:] - b[..., :2]], 2) / 2)],
     "normalised, or in cells": [decoding(lambda boxes: boxes / 64), decoding(lambda boxes: boxes / 8)],
     "the network raised RuntimeError.*channels": [described(Own(nn.Conv2d(5, 8, 1)))],
@@ -115,6 +121,7 @@ def test_a_slip_is_named(message, model):
         described(Own(classes=nn.LogSoftmax(1)), scores="softmax"),
         described(Own(nn.Sequential(nn.Dropout(), nn.BatchNorm2d(8))), **ANCHORED),
         described(Own(prune.l1_unstructured(nn.Conv2d(8, 8, 1), "weight", 0.5))),
+        CustomModel(Wired(lambda m, x: m.own(x / 255), own=Own()), 64, Preprocess(divisor=1), Distances()),
         decoding(),
         decoding(on_scores=same, network=Own(classes=torch.sigmoid)),
         decoding(on_scores=lambda scores: scores.softmax(2)),
@@ -127,6 +134,13 @@ def test_an_honest_model_is_accepted(model):
 def test_a_stride_need_not_be_a_power_of_two():
     model = CustomModel(nn.Conv2d(3, 6, 12, 12), 96, Preprocess(), Distances())
     assert load_checkpoint(model).model.grid.strides == (12,)
+
+
+def test_a_network_of_one_channel_gets_grey():
+    network, image = nn.Conv2d(1, 6, 8, 8), make_scene((64, 64), 0).pixels / np.float32(255)
+    expected = network(torch.from_numpy(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY))[None, None])[:, 4:]
+    heads = load_checkpoint(described(network)).model.network(torch.from_numpy(image).permute(2, 0, 1)[None])
+    torch.testing.assert_close(heads[1], expected)
 
 
 def frozen(x):
