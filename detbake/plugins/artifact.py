@@ -20,7 +20,7 @@ IR_VERSION = 9
 
 
 def to_onnx(graph: gs.Graph, metadata: Metadata | None = None) -> onnx.ModelProto:
-    model = gs.export_onnx(graph.cleanup().toposort())
+    model = gs.export_onnx(graph.cleanup().toposort(mode="nodes"))  # sorting functions too never ends beside an If
     model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "detbake", __version__
     if metadata is not None:  # graphsurgeon drops metadata, so it goes in last
         onnx.helper.set_model_props(model, {METADATA_KEY: metadata.to_json()})
