@@ -29,8 +29,11 @@ if TYPE_CHECKING:
 def validate(
     checkpoint: Annotated[str, Argument(help="What the artifacts were exported from.")],
     artifacts: Annotated[list[Path], Argument(help="ONNX files and engines, in any order.")],
-    images: Annotated[Path | None, Option(help="A folder of photos. They need no labels.")] = None,
+    images: Annotated[Path | None, Option(help="A folder of images. They need no labels.")] = None,
     data: Annotated[Path | None, Option(help="Labels, as for eval, which add mAP and precision-recall curves.")] = None,
+    expected: Annotated[
+        Path | None, Option(metavar="FILE", help="Your own pipeline's detections, as JSON Lines or COCO results.")
+    ] = None,
     layers: Annotated[bool, Option("--layers", help="Find the first tensor that diverges in each ONNX file.")] = False,
     min_agreement: Annotated[float, Option(help="The least that INT8 must reach.")] = DEFAULT_MIN_AGREEMENT,
     report: ReportOption = None,
@@ -43,11 +46,12 @@ def validate(
     device: DeviceOption = "auto",
     metadata: MetadataOption = None,
 ) -> None:
-    """Check that each artifact finds what PyTorch finds, and name the stage where it does not.
+    """Check that each artifact finds what the checkpoint finds, and name the stage where it does not.
 
     \b
     detbake validate best.pt best.onnx best.engine --images photos/ --report report.html
     detbake validate best.pt int8.onnx --images photos/ --layers
+    detbake validate best.pt best.onnx --images photos/ --expected mine.jsonl
     """
     from detbake.deploy.engine_files import sidecar_of
     from detbake.images.sources import list_pictures
@@ -56,7 +60,7 @@ def validate(
 
     dataset = read_dataset(data, images) if data else None
     photos = list_pictures(images) if images and not dataset else []
-    inputs = [Path(checkpoint), *artifacts, *map(sidecar_of, artifacts), metadata, Path(cfg) if cfg else None]
+    inputs = [Path(checkpoint), *artifacts, *map(sidecar_of, artifacts), metadata, expected, Path(cfg) if cfg else None]
     inputs += dataset.files if dataset else photos
     check_outputs([(report, VALIDATION_PAGE), (json_file, VALIDATION_JSON)], inputs, overwrite)
     result = chain.validate(
@@ -64,6 +68,7 @@ def validate(
         *artifacts,
         images=photos,
         data=dataset,
+        expected=expected,
         layers=layers,
         min_agreement=min_agreement,
         set=parse_set(overrides),
@@ -90,4 +95,4 @@ def _print(result: "Validation") -> None:
     for link in result.links:
         for remark in link.remarks():
             print(f"{link.artifact.name}: {remark}")
-    print(f"\n{result.verdict}")
+    print(f"\n{result.compared_with}\n{result.verdict}")

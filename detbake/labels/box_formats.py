@@ -60,7 +60,7 @@ def infer_box_format(boxes: np.ndarray, areas: np.ndarray, sides: np.ndarray, so
     in_fractions = bool(is_fraction.all())
     if not in_fractions and (mixed := np.flatnonzero(is_fraction & (boxes[:, 2:] % 1 > 0).all(axis=1))).size:
         raise InputError(
-            f"{source} mixes boxes in pixels with boxes in fractions of the image, such as annotations[{mixed[0]}]. "
+            f"{source} mixes boxes in pixels with boxes in fractions of the image, such as {boxes[mixed[0]].tolist()}. "
             f"{advice}"
         )
     limits = np.ones_like(sides) if in_fractions else sides
@@ -84,7 +84,7 @@ def infer_box_format(boxes: np.ndarray, areas: np.ndarray, sides: np.ndarray, so
     first = outside[COCO_FORMAT].argmax()
     raise InputError(
         f"{source} does not seem to hold COCO's boxes: as {COCO_FORMAT}, {outside[COCO_FORMAT].sum()} of {len(boxes)} "
-        f"leave their image, such as annotations[{first}], {boxes[first].tolist()}. They fit as "
+        f"leave their image, such as {boxes[first].tolist()}. They fit as "
         f"{' or as '.join(others)}. {advice}"
     )
 

@@ -23,7 +23,7 @@ def read_coco(path: Path, images: Path | None) -> Dataset:
     categories = _by_id(_records(contents, "categories", ("id", "name"), path), "categories", path)
     entries = _by_id(_records(contents, "images", ("id", "file_name"), path), "images", path)
     annotations = _records(contents, "annotations", ("image_id", "category_id", "bbox"), path)
-    sizes = {key: _size(record, f"{path}, image {key}") for key, record in entries.items()}
+    sizes = {key: recorded_size(record, f"{path}, image {key}") for key, record in entries.items()}
     rows = np.empty((len(annotations), 8))
     for number, record in enumerate(annotations):
         place = f"{path}, annotations[{number}]"
@@ -90,7 +90,8 @@ def _by_id(records: list[dict[str, Any]], name: str, path: Path) -> dict[str, di
     return found
 
 
-def _size(record: dict[str, Any], place: str) -> tuple[int, int] | None:
+def recorded_size(record: dict[str, Any], place: str) -> tuple[int, int] | None:
+    """The height and width of a record that has both."""
     height, width = numbers([record.get("height") or 0, record.get("width") or 0], 2, f"{place}, height and width")
     return (int(height), int(width)) if height and width else None
 

@@ -21,7 +21,6 @@ from detbake.deploy.timing import Timing, time_detectors
 from detbake.images.reading import read_picture
 from detbake.metrics.fidelity import match
 from detbake.report import plots
-from detbake.validation.comparison import TOLERANCES
 from detbake.validation.results import Link, Validation
 
 _WORST_PHOTOS = 4
@@ -42,8 +41,8 @@ class _Photo:
 
 def validation_page(result: Validation, device: Device, metadata: Path | None) -> bytes:
     photos = [_worst_photos(link) for link in result.links]
-    timings = [_time(link, device, metadata) for link in result.links]
-    return _render("validation.html", result=result, photos=photos, timings=timings, tolerances=TOLERANCES)
+    timings = [_time(link, device, metadata) for link in result.artifacts]
+    return _render("validation.html", result=result, photos=photos, timings=timings)
 
 
 def evaluation_page(artifact: Path, result: Evaluation) -> bytes:

@@ -1,15 +1,16 @@
 """`validate`: PyTorch, FP32 ONNX, FP16 or INT8 ONNX, engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
 from detbake.core.detections import Detections
-from detbake.core.errors import DetbakeError, InputError, StageError
+from detbake.core.errors import DetbakeError, InputError, Stage, StageError
 from detbake.core.files import PathLike
 from detbake.core.metadata import Metadata
 from detbake.core.progress import track
@@ -25,13 +26,17 @@ from detbake.metrics.fidelity import FLOOR, measure_fidelity
 from detbake.models.custom import CustomModel
 from detbake.models.loading import load_checkpoint
 from detbake.models.model import LoadedCheckpoint
+from detbake.models.overrides import Overrides
 from detbake.plugins.artifact import read_artifact
 from detbake.validation.comparison import TOLERANCES, compare
+from detbake.validation.expected import ExpectedFile, read_expected
+from detbake.validation.next_steps import OTHER_CHECKPOINT, after_limit, after_stage
+from detbake.validation.pipeline import Subject, check_pipeline
 from detbake.validation.reference import Reference, run_reference
-from detbake.validation.results import Fault, Link, Validation
+from detbake.validation.results import REFERENCE_NAMES, Fault, Link, Validation
 from detbake.validation.stages import check_graph, check_preprocess
 
-_PHOTOS_FOR_STAGES = 4
+_IMAGES_FOR_STAGES = 4
 
 
 def validate(
@@ -39,6 +44,7 @@ def validate(
     *artifacts: PathLike,
     images: PathLike | list[Path] | None = None,
     data: PathLike | Dataset | None = None,
+    expected: PathLike | None = None,
     layers: bool = False,
     min_agreement: float = DEFAULT_MIN_AGREEMENT,
     set: Mapping[str, Any] | None = None,
@@ -50,23 +56,56 @@ def validate(
 ) -> Validation:
     """Compare each artifact with the checkpoint, or an engine with its ONNX file. A failure is in the result.
 
-    The options are those of `detbake validate`.
+    Args:
+        checkpoint: What the artifacts were exported from.
+        artifacts: ONNX files and engines, in any order.
+        images: A folder of images, or a list of them.
+        data: Labels, as for `evaluate`, which add mAP.
+        expected: Detections from your own pipeline, as JSON Lines or COCO results, to compare each artifact with too.
+        layers: Find the first tensor that diverges in each ONNX file.
+        min_agreement: The least agreement that INT8 must reach.
+        set: As for `export_onnx`. These values replace those that an artifact stores.
+        family: As for `export_onnx`.
+        cfg: As for `export_onnx`.
+        trust_checkpoint: Run the checkpoint's own code.
+        device: Where ONNX files run.
+        metadata: The JSON or ONNX file of an engine that trtexec built.
+
+    Returns:
+        What was compared, and each link's state and figures.
+
+    Raises:
+        InputError: A file or an option cannot be used as given.
     """
     if not artifacts or not (images or data):
-        raise InputError("validate needs an artifact, and photos: a folder with --images, or labels with --data")
+        raise InputError("validate needs an artifact, and images: a folder with --images, or labels with --data")
     folder = None if images is None or isinstance(images, list) else Path(images)
     dataset = data if data is None or isinstance(data, Dataset) else read_dataset(Path(data), folder)
     if dataset:
-        photos = [picture.path for picture in dataset.images]
+        photos = [image.path for image in dataset.images]
     else:
         photos = list(map(Path, images)) if isinstance(images, list) else list_pictures(Path(images or ""))
     links = sorted((_link(Path(artifact), metadata) for artifact in artifacts), key=_place_in_chain)
-    overrides = links[0].metadata.overrides_to_rebuild() | dict(set or {})
-    loaded = _load(checkpoint, family, links[0].metadata, cfg=cfg, trust=trust_checkpoint, overrides=overrides)
-    chain = _Chain(loaded, photos, dataset, Int8Budget(min_agreement).min_agreement, device, metadata)
-    for index, link in enumerate(links):
+    file = None if expected is None else read_expected(Path(expected), photos, dataset)
+    given, least = Overrides(set).texts, Int8Budget(min_agreement).min_agreement
+    load = partial(_load, checkpoint, family, links[0].metadata, cfg=cfg, trust=trust_checkpoint)
+
+    @cache
+    def chain_for(stored: tuple[tuple[str, str], ...]) -> _Chain:
+        """Artifacts that were exported with the same `--set` values share their reference."""
+        loaded = load(dict(stored), given)
+        return _Chain(loaded, partial(load, loaded.overrides), photos, dataset, least, device, metadata)
+
+    chains = [chain_for(tuple(sorted(link.metadata.overrides_to_rebuild().items()))) for link in links]
+    for index, (chain, link) in enumerate(zip(chains, links, strict=True)):
+        chain.describe(link, given)
         chain.judge(link, links[:index], layers)
-    return Validation(loaded.file, len(photos), links)
+    if file:
+        links += [chain.judge_pipeline(link, file) for chain, link in zip(chains, links, strict=True) if link.found]
+    loaded = chains[0].loaded
+    return Validation(
+        loaded.file, len(photos), links, loaded.model.reference, None if expected is None else str(expected)
+    )
 
 
 def _link(path: Path, sidecar: PathLike | None) -> Link:
@@ -78,23 +117,56 @@ def _place_in_chain(link: Link) -> tuple[bool, int]:
     return is_engine(link.artifact), get_args(Precision).index(link.metadata.precision)
 
 
-def _load(checkpoint: Any, family: str | None, exported: Metadata, **options: Any) -> LoadedCheckpoint:
-    """As it was read for the export, where the file allows that."""
+def _load(
+    checkpoint: Any,
+    family: str | None,
+    exported: Metadata,
+    stored: Mapping[str, str],
+    given: Mapping[str, str],
+    **options: Any,
+) -> LoadedCheckpoint:
+    """As it was read for the export, where the file allows that. `given` values of `--set` replace `stored` ones."""
     if family is None:
         with suppress(InputError):
-            return load_checkpoint(checkpoint, exported.family, exported.class_names, **options)
-    return load_checkpoint(checkpoint, family, **options)
+            return load_checkpoint(
+                checkpoint, exported.family, exported.class_names, overrides={**stored, **given}, **options
+            )
+    try:
+        return load_checkpoint(checkpoint, family, overrides={**stored, **given}, **options)
+    except InputError:
+        # Another model's checkpoint may refuse the stored values. That is a failed validation, not a bad option.
+        if (
+            stored
+            and (other := load_checkpoint(checkpoint, family, overrides=given, **options)).sha256
+            != exported.origin.sha256
+        ):
+            return other
+        raise
 
 
 @dataclass
 class _Chain:
     loaded: LoadedCheckpoint
+    reload: Callable[[Mapping[str, str]], LoadedCheckpoint]
+    """With further `--set` values."""
     photos: list[Path]
     dataset: Dataset | None
     min_agreement: float
     device: Device
     sidecar: PathLike | None
     _references: dict[object, Reference] = field(default_factory=dict)
+
+    def describe(self, link: Link, given: Mapping[str, str]) -> None:
+        """Record what the link is compared with, and what both sides assume."""
+        metadata, model = link.metadata, self.loaded.model
+        guesses = metadata.assumptions if metadata.reference else model.assumptions  # old artifacts store none
+        link.reference, link.overrides = REFERENCE_NAMES[model.reference], {**metadata.overrides, **given}
+        link.assumptions = tuple(guess for guess in guesses if guess.key not in given)
+
+    def judge_pipeline(self, link: Link, file: ExpectedFile) -> Link:
+        reference, detect = self._reference(link.metadata).found, partial(self._detect, link)
+        subject = Subject(link, self.loaded.model, reference, detect, lambda values: self.reload(values).model)
+        return check_pipeline(subject, file, self.photos, self.dataset)
 
     def judge(self, link: Link, earlier: Sequence[Link], layers: bool) -> None:
         model, metadata = self.loaded.model, link.metadata
@@ -104,7 +176,10 @@ class _Chain:
             )
         fits = metadata.size == model.size if model.fixed_size else not np.remainder(metadata.size, model.stride).any()
         if len(metadata.class_names) != model.classes or not fits:
-            link.state, link.fault = "failed", Fault("network", "its classes or its size are those of another model")
+            link.state, link.fault = (
+                "failed",
+                Fault("network", "its classes or its size are those of another model", OTHER_CHECKPOINT),
+            )
             return
         try:
             link.found = self._detect(link)
@@ -112,14 +187,17 @@ class _Chain:
             raise
         except DetbakeError as error:
             if link.runtime:
-                link.state, link.fault = "failed", Fault(None, f"It stopped: {error}")
+                link.state, link.fault = (
+                    "failed",
+                    Fault(None, f"It stopped: {error}", "export or build it again on this machine"),
+                )
             else:
                 link.notes.append(f"It was not executed: {error}")
             return
         exceeded = self._compare(link, earlier)
         assert link.comparison is not None
         worst_first = [self.photos[index] for index in np.argsort(-link.comparison.badness, kind="stable")]
-        link.fault = self._find_fault(link, worst_first[:_PHOTOS_FOR_STAGES], exceeded)
+        link.fault = self._find_fault(link, worst_first[:_IMAGES_FOR_STAGES], exceeded)
         link.state = "failed" if link.fault else "passed"
         if layers and not is_engine(link.artifact):
             from detbake.validation.layers import first_diverging_layer
@@ -134,12 +212,15 @@ class _Chain:
             link.runtime = detector.runtime + "; the NMS node ran as its ONNX function, not as the plugin" * is_function
             return list(track(detector.stream(self.photos), f"Detecting with {link.artifact.name}", len(self.photos)))
 
-    def _compare(self, link: Link, earlier: Sequence[Link]) -> dict[int, str]:
-        """Fill in the link's figures, and return the photos that exceed a limit of its NMS."""
-        metadata, nms, engine = link.metadata, link.metadata.nms, is_engine(link.artifact)
-        if (key := (metadata.size, metadata.minimal_padding, nms)) not in self._references:
+    def _reference(self, metadata: Metadata) -> Reference:
+        if (key := (metadata.size, metadata.minimal_padding, metadata.nms)) not in self._references:
             self._references[key] = run_reference(self.loaded.model, metadata, self.photos)
-        reference = self._references[key]
+        return self._references[key]
+
+    def _compare(self, link: Link, earlier: Sequence[Link]) -> dict[int, str]:
+        """Fill in the link's figures, and return the images that exceed a limit of its NMS."""
+        metadata, nms, engine = link.metadata, link.metadata.nms, is_engine(link.artifact)
+        reference = self._reference(metadata)
         lowest = reference.found
         if engine and (source := next((other for other in earlier if _is_source(other, link)), None)):
             link.reference, lowest = source.artifact.name, source.found
@@ -160,7 +241,7 @@ class _Chain:
         exceeded = reference.limits_exceeded(metadata.nms_form, metadata)
         for limit in sorted(set(exceeded.values())):
             photos = [self.photos[index].name for index in exceeded if exceeded[index] == limit]
-            link.notes.append(f"Photos past the {metadata.nms_form} form's {limit}: {len(photos)}, such as {photos[0]}")
+            link.notes.append(f"Images past the {metadata.nms_form} form's {limit}: {len(photos)}, such as {photos[0]}")
         if nms.rule != self.loaded.model.nms.rule:
             link.notes.append(
                 f"Both sides suppress by {nms.rule}, where upstream's rule is {self.loaded.model.nms.rule}"
@@ -170,6 +251,10 @@ class _Chain:
     def _find_fault(self, link: Link, photos: Sequence[Path], exceeded: dict[int, str]) -> Fault | None:
         model, metadata, comparison = self.loaded.model, link.metadata, link.comparison
         assert comparison is not None
+
+        def at_stage(stage: Stage, reason: str) -> Fault:
+            return Fault(stage, reason, after_stage(stage, link, self.loaded))
+
         try:
             if metadata.family != self.loaded.family and metadata.origin.sha256 != self.loaded.sha256:
                 raise StageError("network", f"it is a {metadata.family}, and the checkpoint a {self.loaded.family}")
@@ -177,21 +262,28 @@ class _Chain:
             if not is_engine(link.artifact):
                 check_graph(read_artifact(link.artifact)[0], model, metadata, photos)
         except StageError as error:
-            return Fault(error.stage, error.reason)
+            return at_stage(error.stage, error.reason)
         if not comparison.expected and not comparison.found:
-            return Fault(None, "Neither side detects anything, which proves nothing; use photos that show its classes")
+            return Fault(
+                None, "Neither side detects anything, which proves nothing", "use images that show its classes"
+            )
         if not (problem := comparison.problem(metadata.precision, self.min_agreement)):
             return None
+        if metadata.precision == "int8" and comparison.fidelity is None:
+            return Fault(None, problem, "use images that show its classes")
         within = [index for index in range(len(self.photos)) if index not in exceeded]
         if exceeded and metadata.precision != "int8":
             expected, found = ([side[index] for index in within] for side in (link.expected, link.found))
             if not within or not compare(expected, found, metadata).problem(metadata.precision, 0):
-                return Fault("NMS", f"{problem}, on photos past the form's {next(iter(exceeded.values()))}")
+                limit = next(iter(exceeded.values()))
+                return Fault("NMS", f"{problem}, on images past the form's {limit}", after_limit(limit))
         if not is_engine(link.artifact):  # the other stages gave what they should of this network's values
-            return Fault("network", problem)
+            return at_stage("network", problem)
         # An engine cannot be looked into. If all that both sides have is in place, only the choice of boxes differs.
-        is_in_place = len(comparison.pairs) > comparison.expected / 2 and not comparison.displaced(metadata.precision)
-        return Fault("NMS" if is_in_place else "network", f"{problem}. The stage is inferred from the engine's outputs")
+        is_in_place = len(comparison.pairs) > comparison.expected / 2 and not comparison.displaced(link.tolerance)
+        return at_stage(
+            "NMS" if is_in_place else "network", f"{problem}. The stage is inferred from the engine's outputs"
+        )
 
 
 def _is_source(onnx: Link, engine: Link) -> bool:

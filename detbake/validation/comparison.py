@@ -1,4 +1,4 @@
-"""Two models' detections on the same photos, held to the tolerances of a precision."""
+"""Two models' detections on the same images, held to the tolerances of a precision."""
 
 import math
 from collections.abc import Sequence
@@ -40,6 +40,7 @@ TOLERANCES: dict[Precision, Tolerance] = {
         math.inf, 0.1, 1, "Every box moves a little, so INT8 is judged as a whole: by agreement, score drift and recall"
     ),
 }
+PIPELINE_TOLERANCE = Tolerance(2, 0.02, 0.05, "Your pipeline may run in FP16, or decode images with another library")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Comparison:
     pairs: np.ndarray = field(repr=False)
     """[matched, 3]: the reference's score, the change in it, and the largest move of a corner in input pixels."""
     badness: np.ndarray = field(repr=False)
-    """For each photo, a measure for choosing the worst."""
+    """For each image, a measure for choosing the worst."""
     fidelity: Fidelity | None = None
 
     def figures(self) -> dict[str, Any]:
@@ -70,17 +71,20 @@ class Comparison:
             "recall": self.fidelity and self.fidelity.recall,
         }
 
-    def displaced(self, precision: Precision) -> int:
-        tolerance = TOLERANCES[precision]
+    def displaced(self, tolerance: Tolerance) -> int:
         return int(((self.pairs[:, 2] > tolerance.pixels) | (np.abs(self.pairs[:, 1]) > tolerance.score)).sum())
 
     def problem(self, precision: Precision, min_agreement: float) -> str | None:
         if precision == "int8":
             if self.fidelity is None:
-                return "the reference finds nothing sure enough to judge INT8 by; use photos that show what it detects"
+                return "the reference finds nothing sure enough to judge INT8 by"
             faults = shortfalls(self.fidelity, min_agreement, leeway=2 * self.fidelity.agreement_error)
-            return f"{' and '.join(faults)} ({self.fidelity.describe('photos')})" if faults else None
-        tolerance, displaced = TOLERANCES[precision], self.displaced(precision)
+            return f"{' and '.join(faults)} ({self.fidelity.describe('images')})" if faults else None
+        return self.excess(TOLERANCES[precision])
+
+    def excess(self, tolerance: Tolerance) -> str | None:
+        """How the detections differ, if more do than `tolerance` allows."""
+        displaced = self.displaced(tolerance)
         # A small sample may hold more than its share by chance, so two standard deviations are added.
         usual = tolerance.share * self.expected
         allowed = min(int(usual + 2 * usual**0.5), self.expected // 2)
@@ -88,26 +92,43 @@ class Comparison:
             return None
         return (
             f"of {self.expected} detections {self.missing} are missing, {self.extra} extra, and {displaced} off by "
-            f"over {tolerance.pixels:g} px or {tolerance.score:g} of score; {precision} allows {allowed}"
+            f"over {tolerance.pixels:g} px or {tolerance.score:g} of score; at most {allowed} may differ"
         )
 
 
-def compare(expected: Sequence[Detections], found: Sequence[Detections], metadata: Metadata) -> Comparison:
-    """Both were run with the NMS settings of `metadata`."""
-    slack, nms = TOLERANCES[metadata.precision].score, metadata.nms
+def compare(
+    expected: Sequence[Detections],
+    found: Sequence[Detections],
+    metadata: Metadata,
+    tolerance: Tolerance | None = None,
+    rounding: float = 0,
+    expected_conf: float = 0,
+) -> Comparison:
+    """Pair two sides' detections in each image, and measure how they differ.
+
+    Args:
+        expected: The reference's detections.
+        found: The artifact's.
+        metadata: The size and NMS settings that they were run with.
+        tolerance: By default, that of the artifact's precision.
+        rounding: How far rounding may have moved an expected corner, in the image's pixels.
+        expected_conf: The threshold of `expected`, where that is higher than the metadata's.
+    """
+    slack, nms = (tolerance or TOLERANCES[metadata.precision]).score, metadata.nms
     pairs, missing, extra, badness = [], 0, 0, []
     for reference, ours in zip(expected, found, strict=True):
         partners = match(reference, ours)
         has = partners >= 0
-        cutoff = max([nms.conf, *(side.scores[-1] for side in (reference, ours) if len(side) == nms.max_det)]) + slack
+        full = (side for side in (reference, ours) if side.truncated or len(side) == nms.max_det)
+        cutoff = max([nms.conf, *(side.scores[-1] for side in full)]) + slack
         lost = reference.scores[~has & (reference.scores >= cutoff)]
         gained = np.delete(ours.scores, partners[has])
-        gained = gained[gained >= cutoff]
+        gained = gained[gained >= max(cutoff, expected_conf + slack)]
         gain = place((reference.height, reference.width), metadata.size, metadata.preprocess).gain * 2
-        moves = (np.abs(ours.boxes[partners[has]] - reference.boxes[has]) * gain).max(axis=1, initial=0)
+        moves = ((np.abs(ours.boxes[partners[has]] - reference.boxes[has]) - rounding) * gain).max(axis=1, initial=0)
         changes = ours.scores[partners[has]] - reference.scores[has]
         pairs.append(np.stack([reference.scores[has], changes, moves], axis=1))
         missing, extra = missing + len(lost), extra + len(gained)
         badness.append(lost.sum() + gained.sum() + np.abs(changes).max(initial=0) + moves.max(initial=0) / 100)
-    wanted, given = (sum(map(len, side)) for side in (expected, found))
+    wanted, given = (sum(len(image.above(expected_conf)) for image in side) for side in (expected, found))
     return Comparison(wanted, given, missing, extra, np.concatenate(pairs), np.array(badness))

@@ -6,12 +6,21 @@ from typing import Any, Literal
 
 from detbake.core.detections import Detections
 from detbake.core.errors import Stage
-from detbake.core.metadata import Metadata
+from detbake.core.metadata import REFERENCES, Assumption, Metadata, ReferenceKind
 from detbake.deploy.engine_files import is_engine
 from detbake.metrics.accuracy import Accuracy
-from detbake.validation.comparison import Comparison
+from detbake.validation.comparison import PIPELINE_TOLERANCE, TOLERANCES, Comparison, Tolerance
 
 State = Literal["passed", "failed", "not run"]
+REFERENCE_NAMES: dict[ReferenceKind, str] = {
+    "rebuild": "detbake's rebuild",
+    "own_network": "your network",
+    "own_code": "your code",
+    "onnx_network": "the source's network",
+    "onnx_outputs": "the source's outputs",
+}
+"""Short enough for a table's cell."""
+_RUN_ELSEWHERE = "validate an engine on the machine that it was built for, or give its ONNX file"
 
 
 @dataclass(frozen=True)
@@ -19,9 +28,11 @@ class Fault:
     stage: Stage | None
     """None where no stage is to blame, as when nothing was detected."""
     reason: str
+    next_step: str
 
     def __str__(self) -> str:
-        return f"The first stage to diverge is {self.stage}: {self.reason}" if self.stage else self.reason
+        what = f"The first stage to diverge is {self.stage}: {self.reason}" if self.stage else self.reason
+        return f"{what}. Next step: {self.next_step}"
 
 
 @dataclass
@@ -30,7 +41,8 @@ class Link:
 
     artifact: Path
     metadata: Metadata
-    reference: str = "PyTorch"
+    reference: str = ""
+    """What it was compared with: the checkpoint's model, an engine's ONNX file, or the file of `--expected`."""
     state: State = "not run"
     fault: Fault | None = None
     runtime: str = ""
@@ -41,6 +53,16 @@ class Link:
     notes: list[str] = field(default_factory=list)
     expected: list[Detections] = field(default_factory=list, repr=False)
     found: list[Detections] = field(default_factory=list, repr=False)
+    is_pipeline: bool = False
+    """The reference is the user's own pipeline."""
+    assumptions: tuple[Assumption, ...] = ()
+    """The export's guesses. The reference shares them, so this link does not test them."""
+    overrides: dict[str, str] = field(default_factory=dict)
+    """The user's `--set` values that the reference was loaded with."""
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return PIPELINE_TOLERANCE if self.is_pipeline else TOLERANCES[self.metadata.precision]
 
     @property
     def title(self) -> str:
@@ -64,9 +86,17 @@ class Link:
 
     def remarks(self) -> list[str]:
         remarks = [str(self.fault or ""), self.first_layer and f"Layers: {self.first_layer}", *self.notes]
+        if self.overrides:
+            flags = " ".join(f"--set {key}={value}" for key, value in self.overrides.items())
+            remarks.append(f"The reference was loaded with {flags}")
+        remarks += [f"Assuming {guess.describe()}" for guess in self.assumptions]
         if self.accuracy and self.reference_accuracy:
-            remarks.append(f"mAP {100 * self.accuracy.map:.2f}, and {100 * self.reference_accuracy.map:.2f} in PyTorch")
-        return [remark for remark in (*remarks, self.runtime and f"Run by {self.runtime}") if remark]
+            remarks.append(
+                f"mAP {100 * self.accuracy.map:.2f}, and the reference's {100 * self.reference_accuracy.map:.2f}"
+            )
+        if self.runtime and not self.is_pipeline:
+            remarks.append(f"Run by {self.runtime}")
+        return [remark for remark in remarks if remark]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -76,6 +106,9 @@ class Link:
             "state": self.state,
             "stage": self.fault and self.fault.stage,
             "reason": self.fault and self.fault.reason,
+            "next_step": self.fault and self.fault.next_step,
+            "assumptions": [asdict(guess) for guess in self.assumptions],
+            "set": self.overrides,
             "runtime": self.runtime,
             **(self.comparison.figures() if self.comparison else {}),
             "map": self.accuracy and self.accuracy.map,
@@ -91,6 +124,27 @@ class Validation:
     checkpoint: str
     photos: int
     links: list[Link]
+    """One for each artifact, and then, with `expected`, another for each that ran."""
+    reference: ReferenceKind = "rebuild"
+    """What stood for the checkpoint."""
+    expected: str | None = None
+    """The file of detections from the user's own pipeline."""
+
+    @property
+    def artifacts(self) -> list[Link]:
+        """Each artifact's first link."""
+        return [link for link in self.links if not link.is_pipeline]
+
+    @property
+    def compared_with(self) -> str:
+        """What a pass means, in sentences."""
+        text = f"Checked against {REFERENCES[self.reference]}"
+        if any(link.is_pipeline for link in self.links):
+            return f"{text}, and against your own pipeline's detections in {self.expected}."
+        return (
+            f"{text}. Both sides share the export's size, preprocessing, NMS settings and guesses. "
+            "To test those too, give your own pipeline's detections with --expected."
+        )
 
     @property
     def failure(self) -> Link | None:
@@ -106,10 +160,10 @@ class Validation:
     def verdict(self) -> str:
         if link := self.failure:
             return f"Failed at the {link.title}, {link.artifact.name}. {link.fault}"
-        ran, idle = ([link.artifact.name for link in self.links if link.state == s] for s in ("passed", "not run"))
+        ran, idle = ([link.artifact.name for link in self.artifacts if link.state == s] for s in ("passed", "not run"))
         if not ran:
-            return f"Not validated: {', '.join(idle)} could not be run"
-        return f"Passed on {self.photos} photos: {', '.join(ran)}" + (f". Not run: {', '.join(idle)}" if idle else "")
+            return f"Not validated: {', '.join(idle)} could not be run. Next step: {_RUN_ELSEWHERE}"
+        return f"Passed on {self.photos} images: {', '.join(ran)}" + (f". Not run: {', '.join(idle)}" if idle else "")
 
     def to_dict(self) -> dict[str, Any]:
         """What `validate --json` writes."""
@@ -118,6 +172,9 @@ class Validation:
             "stage": self.failure and self.failure.fault and self.failure.fault.stage,
             "verdict": self.verdict,
             "checkpoint": self.checkpoint,
+            "reference": self.reference,
+            "compared_with": self.compared_with,
+            "expected": self.expected,
             "photos": self.photos,
             "links": [link.to_dict() for link in self.links],
         }

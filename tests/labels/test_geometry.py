@@ -69,12 +69,12 @@ def test_coco_boxes_in_another_format_are_read_and_named(name, areas, labelled_s
 def test_contradictory_coco_boxes_are_refused(labelled_shapes):
     clean = (labels := labelled_shapes()["coco"]).read_text()
     rewrite_coco_boxes(labels, "corners", "product")
-    with pytest.raises(InputError, match=r"leave their image, such as annotations\[\d+\].* fit as corners"):
+    with pytest.raises(InputError, match=r"leave their image, such as \[\d+.* fit as corners"):
         read_dataset(labels)
     contents = json.loads(clean)
     contents["annotations"][2]["bbox"] = [0.1, 0.2, 0.3, 0.4]
     labels.write_text(json.dumps(contents))
-    with pytest.raises(InputError, match=r"mixes boxes .*annotations\[2\]"):
+    with pytest.raises(InputError, match=r"mixes boxes .*\[0.1, 0.2"):
         read_dataset(labels)
 
 

@@ -18,6 +18,7 @@ from detbake.models.layers import Wired
 from detbake.models.loading import load_checkpoint
 from detbake.plugins.artifact import read_artifact, to_onnx
 from detbake.plugins.attach import attach_nms
+from detbake.plugins.static_form import DEPTH
 from tests.support.commands import run
 
 CHECKPOINT = CHECKPOINTS["retinanet"]
@@ -109,6 +110,7 @@ def test_a_planted_fault_fails_at_its_stage(name, exported, shapes, tmp_path):
     result = json.loads((tmp_path / "a.json").read_text())
     assert (done.exit_code, result["passed"], result["stage"]) == (1, False, stage), done.output
     assert words in result["verdict"] == done.stdout.splitlines()[-1]
+    assert result["verdict"].endswith(f"Next step: {result['links'][0]['next_step']}")
 
 
 def test_colours_swapped_inside_the_first_convolution(seeded_model, exported, shapes, tmp_path):
@@ -214,7 +216,11 @@ def row_of_boxes():
 
 @pytest.mark.parametrize(
     ("options", "limit"),
-    [({"nms": "static"}, "static form's depth of 32"), ({"max_candidates": 10}, "plugin form's cap of 10"), ({}, None)],
+    [
+        ({"nms": "static"}, f"static form's depth of {DEPTH}"),
+        ({"max_candidates": 10}, "plugin form's cap of 10"),
+        ({}, None),
+    ],
 )
 def test_a_photo_past_a_limit_of_nms_is_named(options, limit, tmp_path):
     Image.new("RGB", (512, 8)).save(tmp_path / "row.png")
