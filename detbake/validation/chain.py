@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -18,6 +18,7 @@ from detbake.core.spec import DEFAULT_MIN_AGREEMENT, Device, Int8Budget, Precisi
 from detbake.deploy.detector import Detector
 from detbake.deploy.engine_files import is_engine, read_metadata
 from detbake.deploy.runner import input_size
+from detbake.images.reading import read_picture
 from detbake.images.sources import list_pictures
 from detbake.labels.dataset import Dataset
 from detbake.labels.reading import read_dataset
@@ -26,6 +27,7 @@ from detbake.metrics.fidelity import FLOOR, measure_fidelity
 from detbake.models.custom import CustomModel
 from detbake.models.loading import load_checkpoint
 from detbake.models.model import LoadedCheckpoint
+from detbake.models.norm_statistics import doubts
 from detbake.models.overrides import Overrides
 from detbake.plugins.artifact import read_artifact
 from detbake.validation.comparison import TOLERANCES, compare
@@ -199,6 +201,7 @@ class _Chain:
         worst_first = [self.photos[index] for index in np.argsort(-link.comparison.badness, kind="stable")]
         link.fault = self._find_fault(link, worst_first[:_IMAGES_FOR_STAGES], exceeded)
         link.state = "failed" if link.fault else "passed"
+        link.notes += self._doubts
         if layers and not is_engine(link.artifact):
             from detbake.validation.layers import first_diverging_layer
 
@@ -211,6 +214,11 @@ class _Chain:
             is_function = link.metadata.nms_form == "plugin" and not engine
             link.runtime = detector.runtime + "; the NMS node ran as its ONNX function, not as the plugin" * is_function
             return list(track(detector.stream(self.photos), f"Detecting with {link.artifact.name}", len(self.photos)))
+
+    @cached_property
+    def _doubts(self) -> list[str]:
+        """Signs in the batch norms that the network is not run as it was trained."""
+        return doubts(self.loaded.model, [read_picture(image) for image in self.photos[:_IMAGES_FOR_STAGES]])
 
     def _reference(self, metadata: Metadata) -> Reference:
         if (key := (metadata.size, metadata.minimal_padding, metadata.nms)) not in self._references:

@@ -103,7 +103,7 @@ def test_an_honest_pipeline_passes(name, check, pipeline):
 
 
 WRONG = {
-    "--set color=bgr": lambda p: p(set=Values(color="bgr")),
+    "--set divisor=255 --set mean=0 --set std=1": lambda p: p(set=Values(mean=0, std=1)),
     "--set placement=stretch": lambda p: p(set=Values(placement="stretch")),
     "--size 192": lambda p: p(size=192),
     "their classes do not": lambda p: changed(p(), class_names=lambda names: ["circle"] * len(names)),
