@@ -79,13 +79,13 @@ def _table_contents(tail: Tail, reading: Reading, maps: Maps, outputs: Sequence[
         return None
     rule, (best, labels) = reading.model.grid.score_rule, scores.max(1, keepdim=True)
     known = {"boxes": boxes, "scores": scores, "classes": classes.sigmoid() ** rule.power, "best": best}
-    known["labels"] = labels.float()
+    known |= {"labels": labels.float(), "logits": torch.cat([*objectness, classes], 1)}
     if objectness:
         known["objectness"] = objectness[0].sigmoid() ** (rule.power * rule.quality[0])
         if not reading.model.grid.is_anchor_based:  # YOLOX leaves its boxes undecoded by default
             known["raw"] = raw
     found = name_columns(torch.cat(tables, 1), known, tail.size) or set()
-    if not (found & {"scores", "best"} or found >= {"objectness", "classes"}):
+    if not (found & {"scores", "best", "logits"} or found >= {"objectness", "classes"}):
         return None
     if found & {"boxes", "raw"}:
         return found

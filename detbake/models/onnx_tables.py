@@ -50,6 +50,8 @@ def box_layouts(size: Size) -> list[BoxLayout]:
 
 def by_cell(tensor: Tensor, cells: int) -> Tensor | None:
     """[B, cells, values] from a tensor that has a row or a column for each cell; None from any other."""
+    if tensor.ndim in (1, 2) and int(tensor.shape[0]) == cells:  # the file has dropped its batch of one
+        tensor = tensor[None]
     shape = [int(extent) for extent in tensor.shape[1:]]
     if cells not in shape or sum(extent > 1 for extent in shape) > 2:
         return None

@@ -31,7 +31,9 @@ class Tail:
         self._session = open_graph(graph, self._inner_names)
 
     def nodes(self, *operators: str) -> list[gs.Node]:
-        return [node for node in self.graph.nodes if node.op in operators]
+        """Those in branches too, where torchvision's batched NMS puts its own."""
+        graphs = [self.graph, *self.graph.subgraphs(recursive=True)]
+        return [node for graph in graphs for node in graph.nodes if node.op in operators]
 
     def constants(self, operators: Sequence[str], index: int) -> list[float]:
         """The distinct single numbers that such nodes have as their input at `index`, largest first."""

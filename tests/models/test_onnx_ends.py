@@ -124,9 +124,11 @@ def test_arithmetic_after_the_decode_is_kept(on_boxes, on_scores, is_ours, tmp_p
         lambda t: (corners(t)[..., [1, 0, 3, 2]] / torch.tensor(SIZE * 2), scores(t).transpose(1, 2)),
         lambda t: torch.cat([corners(t), *(v.float() for v in scores(t).max(2, keepdim=True))], 2),
         lambda t: torch.cat([t[..., :5], scores(t)], 2),
+        lambda t: torch.cat([t[..., :4], t[..., 4:].logit()], 2),
+        lambda t: t[0],
         scores,
     ],
-    ids=["normalised yxyx", "best class", "multiplied", "scores alone"],
+    ids=["normalised yxyx", "best class", "multiplied", "logits", "no batch", "scores alone"],
 )
 def test_other_layouts_of_the_same_table(after, tmp_path):
     table = Tiny()(LEVELS / 255)
@@ -194,6 +196,19 @@ def test_onnx_nms_is_kept(on_scores, last, tmp_path):
     boxes, values, classes = suppressed(corners(table), on_scores(table))
     found = Detector(tmp_path / "out.onnx")(IMAGE, "rgb")
     assert_same((boxes, last(values).numpy(), classes.numpy()), columns(found), least=10)
+
+
+def test_torchvisions_nms_is_kept(tmp_path):
+    def detect(table):
+        values, classes = scores(table)[0].max(1)
+        boxes, values, classes = (column[values > 0.3] for column in (corners(table)[0], values, classes))
+        kept = batched_nms(boxes, values, classes, 0.6)[:12]
+        return boxes[kept], values[kept], classes[kept]
+
+    export_onnx(Tiny(after=detect).save(tmp_path), tmp_path / "out.onnx")
+    boxes, values, classes = (column.numpy() for column in Tiny(after=detect)(LEVELS / 255))
+    found = Detector(tmp_path / "out.onnx")(IMAGE, "rgb")
+    assert_same((boxes.clip(0, SIZE[::-1] * 2), values, classes), columns(found), least=12)
 
 
 def test_the_plugins_settings_are_kept_unless_options_replace_them(tmp_path):
