@@ -12,7 +12,7 @@ from detbake.labels.dataset import Label, numbers
 
 _SLACK = 0.01
 """Labelling tools let a box reach a little outside the image."""
-_NO_KEYPOINTS = ([], "none")
+_NO_KEYPOINTS: tuple[object, ...] = ([], "none")
 _ROWS_TO_TELL_BY = 1000
 
 
