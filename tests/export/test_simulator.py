@@ -83,11 +83,13 @@ class Unusual(nn.Module):
         self.middle = nn.Sequential(
             nn.PixelShuffle(2), nn.Conv2d(8, 32, 3, 2, 1, padding_mode="reflect"), nn.Conv2d(32, 32, 2, padding="same")
         )
+        self.gate, self.after_gate = nn.Conv2d(32, 1, 1), nn.Conv2d(1, 32, 1)
         self.mixer, self.head = nn.Conv2d(32, 32, 3, 1, 1), nn.Conv2d(32, 6, 1)
 
     def forward(self, x):
         x = self.middle(self.stem(x)).sin()
         x = self.mixer(branching(x) if self.branches else x)
+        x = x + 0.01 * self.after_gate((self.gate(x) > 0).float())  # no gradient reaches the gate
         return self.head(x.flip(1).cumsum(1)) + 0.5
 
 

@@ -40,7 +40,7 @@ def observe(
     def visit(node: gs.Node, operands: list[Any]) -> list[Tensor]:
         for layer, index in readers.get(node.name, ()):
             # A view of its own gives this reader's gradient apart from that of the tensor's other readers.
-            operands[index] = view = operands[index].view_as(operands[index])
+            operands[index] = view = operands[index].view_as(operands[index]).requires_grad_()
             for observer in observers:
                 view.register_hook(partial(observer.on_read, layer, node.inputs[index].name, view.detach()))
         results = execute(node, operands)

@@ -3,9 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from detbake.export.half import value_nodes
+from detbake.export.simulator import operands_of
 from detbake.export.units import ACTIVATIONS, has_fixed_weights
 
 MOVES_VALUES = frozenset({"Concat", "Split", "Slice", "MaxPool", "Resize", "Identity"})
@@ -58,7 +60,23 @@ def find_layers(graph: gs.Graph) -> list[Layer]:
                     residuals[source] = node, 1 - side
                     break
         feeders.update({tensor.name: upstream for tensor in node.outputs})
-    return [Layer(conv, *residuals.get(name, (None, 0)), upstream) for name, (conv, upstream) in convs.items()]
+    weighed = convs.keys() & _with_gradient(graph)
+    return [
+        Layer(conv, *residuals.get(name, (None, 0)), upstream & weighed)
+        for name, (conv, upstream) in convs.items()
+        if name in weighed
+    ]
+
+
+def _with_gradient(graph: gs.Graph) -> set[str]:
+    """The nodes that reach a head through floats. One that only feeds a comparison or an index cannot be weighed."""
+    tensors, names = {tensor.name for tensor in graph.outputs}, set()
+    for node in reversed(graph.nodes):
+        floats = (tensor for tensor in node.outputs if tensor.dtype is None or np.dtype(tensor.dtype).kind == "f")
+        if any(tensor.name in tensors for tensor in floats):
+            names.add(node.name)
+            tensors.update(tensor.name for tensor in operands_of(node))
+    return names
 
 
 def scale_groups(graph: gs.Graph, tensors: Collection[str]) -> list[list[str]]:

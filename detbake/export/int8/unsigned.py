@@ -73,7 +73,7 @@ class CpuScheme:
 
     def rewrite(self, calibration: Calibration, in_float: Collection[str]) -> gs.Graph:
         graph, scalings = self.network.copy(), dict(calibration.scalings)
-        integer = _integer_nodes(graph, scalings, in_float)
+        integer = _integer_nodes(graph, scalings, {layer.name for layer in calibration.layers} - set(in_float))
         b, readable = Builder(graph, "int8"), {}
         for node in list(graph.nodes):
             for index, tensor in enumerate(node.inputs):
@@ -147,11 +147,11 @@ def _repeat_pixels(b: Builder, resize: gs.Node) -> None:
     take_over(b.node("DequantizeLinear", (planes, *dequantize.inputs[1:]), 1, {}), resize.outputs[0])
 
 
-def _integer_nodes(graph: gs.Graph, scalings: dict[str, Scaling], in_float: Collection[str]) -> set[str]:
-    """The INT8 convolutions, and what can follow them without a return to floats. Adds the scales that they need."""
+def _integer_nodes(graph: gs.Graph, scalings: dict[str, Scaling], convs: Collection[str]) -> set[str]:
+    """The INT8 `convs`, and what can follow them without a return to floats. Adds the scales that they need."""
     integer = set()
     for unit in find_units(graph):
-        if unit.conv.name not in in_float:
+        if unit.conv.name in convs:
             integer.add(unit.conv.name)
             kinds = [node.op for node in unit.activation]
             if unit.output.name in scalings and kinds in (["Sigmoid", "Mul"], ["LeakyRelu"], ["Relu"]):
