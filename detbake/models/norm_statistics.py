@@ -127,7 +127,10 @@ def doubts(model: Model, images: Sequence[np.ndarray] = ()) -> list[str]:
         return []
     side = -(-_SIZE[0] // model.stride) * model.stride
     is_free = not model.fixed_size and model.reference == "rebuild"  # a user's own code may have its size built in
-    fit = measure_fit(model.network, model.preprocess, images, (side, side) if is_free else model.size)
+    try:
+        fit = measure_fit(model.network, model.preprocess, images, (side, side) if is_free else model.size)
+    except RuntimeError:  # it may also take only one image at a time, which is no sign of a fault
+        return []
     if not fit.is_genuine:
         return []
     found = []

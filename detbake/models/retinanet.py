@@ -102,7 +102,7 @@ def _from_pickle(checkpoint: Checkpoint, fcos: bool) -> Model:
     from torchvision.models.detection import FCOS, RetinaNet  # takes a second that few families need
     from torchvision.models.detection.anchor_utils import AnchorGenerator
 
-    own = pickled_detector(checkpoint, (FCOS if fcos else RetinaNet,), AnchorGenerator)
+    own = pickled_detector(checkpoint, FCOS if fcos else RetinaNet, AnchorGenerator)
     locator, classifier, transform = own.head.regression_head, own.head.classification_head, own.transform
     anchors = _sides(own.anchor_generator.cell_anchors)
     count = len(anchors[0])

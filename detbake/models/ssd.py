@@ -121,7 +121,7 @@ def _from_pickle(checkpoint: Checkpoint, defaults: _Defaults) -> Model:
     from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
     from torchvision.models.detection.ssd import SSD
 
-    own = pickled_detector(checkpoint, (SSD,), DefaultBoxGenerator)
+    own = pickled_detector(checkpoint, SSD, DefaultBoxGenerator)
     fixed_size, multiple = own.transform.fixed_size, own.transform.size_divisible
     if not fixed_size or any(plain(side) % multiple for side in fixed_size):
         raise InputError(f"its transform does not stretch images to one size without padding; {CUSTOM_ADVICE}")

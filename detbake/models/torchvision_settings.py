@@ -40,11 +40,11 @@ class PaddedGrid(GridDecoder):
         return super()._priors(level, rows, columns, grid, self.padded)
 
 
-def pickled_detector(checkpoint: Checkpoint, kinds: tuple[type, ...], generator: type) -> Any:
-    """The pickled model as real modules. It must be one of `kinds`, with that kind of anchor `generator`."""
+def pickled_detector(checkpoint: Checkpoint, kind: type, generator: type) -> Any:
+    """The pickled model as real modules. It must be a `kind` of detector, with that anchor `generator`."""
     assert checkpoint.module is not None
     own: Any = own_modules(checkpoint.module)
-    if not isinstance(own, kinds):
+    if not issubclass(type(own), kind):
         raise InputError(
             f"{checkpoint.module} wraps a detector, and may change its input or results; save the detector itself "
             f"with torch.save, or {CUSTOM_ADVICE}"

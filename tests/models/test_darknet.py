@@ -118,6 +118,9 @@ def test_weights_that_do_not_fit(change, message, copied):
         ("[maxpool]", "[lstm]", r"line \d+, \[lstm\]: this kind of layer is not read"),
         ("activation=leaky", "activation=selu", "the activation selu is not read"),
         ("pad=1", "pad=1\nantialiasing=1", "the option antialiasing is not read"),
+        ("pad=1", "pad=1\nbin_output=1", "the option bin_output is not read"),
+        ("=greedynms", "=cornersnms", "cornersnms is not reproduced"),
+        ("channels=3", "channels=4", "1 or 3 channels"),
         ("stride=2", "stride=two", "stride=two is not whole numbers"),
         ("stride=2", "stride=0", "stride must be one number of at least 1"),
         ("layers=-1\n", "layers=90\n", "layers must name earlier layers"),
@@ -130,6 +133,23 @@ def test_weights_that_do_not_fit(change, message, copied):
 def test_a_cfg_that_cannot_be_used(old, new, message, copied):
     with pytest.raises(InputError, match=message):
         load_checkpoint(copied(lambda text: text.replace(old, new)))
+
+
+def test_a_set_placement_is_darknet_s_own_letterbox(copied):
+    told = load_checkpoint(copied(), overrides={"placement": "center"}).model
+    recorded = load_checkpoint(copied(lambda text: text.replace("[net]", "[net]\nletter_box=1"))).model
+    assert (told.preprocess, told.assumptions) == (recorded.preprocess, ())
+
+
+def test_a_one_channel_cfg_takes_grey(tmp_path):
+    (tmp_path / "a.cfg").write_text(
+        "[net]\nwidth=8\nheight=8\nchannels=1\n[convolutional]\nfilters=6\nactivation=linear\n"
+        "[yolo]\nanchors=4,4\nclasses=1\n"
+    )
+    (tmp_path / "a.weights").write_bytes(struct.pack("<4i12f", 0, 1, 0, 0, *[0] * 6, *[1] * 6))
+    red_green_blue = torch.eye(3).view(3, 3, 1, 1)
+    boxes = load_checkpoint(tmp_path / "a.weights").model.network(red_green_blue)[0]
+    assert boxes[:, 0].flatten().tolist() == pytest.approx([0.299, 0.587, 0.114])
 
 
 def test_yolov1_keeps_its_size(recorded_model, tmp_path):

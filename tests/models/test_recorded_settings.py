@@ -271,6 +271,18 @@ def test_a_wrapper_is_not_looked_through(subclass, load):
             load(wrapper, trust=trust)
 
 
+@pytest.mark.parametrize("parts", [("hm", "wh"), ("rpn.head.centerness", "backbone.body.stem")])
+def test_a_pickled_centernet_or_original_fcos_may_record_nothing_else(parts, load):
+    model = nn.ModuleDict({"act": nn.SiLU()})
+    for part in parts:
+        owner = model
+        for name in part.split("."):
+            owner[name] = owner = nn.ModuleDict()
+        owner["conv"] = nn.Conv2d(1, 1, 1)
+    with pytest.raises(InputError, match=r"SiLU.* is not as upstream builds it"):
+        load(model, family="centernet" if "hm" in parts else "fcos-original")
+
+
 def test_a_pickled_yolox_keeps_its_activation_and_epsilon(module, load):
     model = module("x")
     for layer in model.modules():
