@@ -60,7 +60,7 @@ def test_the_validation_report(browse, exported, shapes, labelled_shapes, tmp_pa
     assert done.exit_code == 0, done.output
     dom, pixels = browse(tmp_path / "report.html")
     assert_self_contained_text(dom)
-    assert re.search(r'<body>\s*<h1 class="passed">Passed on 6 photos', dom)
+    assert re.search(r'<body>\s*<h1 class="passed">Passed on 6 images', dom)
     for part in (
         "Score drift",
         "Box error",

@@ -179,7 +179,7 @@ def test_what_was_compared_is_in_every_output(pipeline, exported, shapes, tmp_pa
         (flag, *_) = (guess["flag"] for guess in figures["links"][0]["assumptions"])
         assert figures["reference"] == "rebuild"
         for text in (done.stdout, json.dumps(figures), (tmp_path / "a.html").read_text()):
-            assert all(part in text for part in ("rebuild of the model", words, flag))
+            assert all(part in text for part in ("rebuild from the weights", words, flag))
     assert "would overwrite an input" in run(*command[:5], *extra, "--json", tmp_path / "mine.jsonl").stderr
 
 
