@@ -44,7 +44,7 @@ def inspect(
 
 
 def _artifact_fields(metadata: Metadata) -> dict[str, str]:
-    checked = {"checked against": REFERENCES[metadata.reference]} if metadata.reference else {}
+    checked = {"reference": REFERENCES[metadata.reference]} if metadata.reference else {}
     return describe_artifact(metadata) | checked | describe_assumptions(metadata.assumptions)
 
 

@@ -26,7 +26,7 @@ def describe_preprocess(rule: Preprocess) -> str:
 
 
 def describe_assumptions(assumptions: Sequence[Assumption]) -> dict[str, str]:
-    return {f"assumes ({guess.key})": guess.describe() for guess in assumptions}
+    return {f"guess {number}": guess.describe() for number, guess in enumerate(assumptions, 1)}
 
 
 def describe_artifact(metadata: Metadata) -> dict[str, str]:

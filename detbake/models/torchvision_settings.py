@@ -109,7 +109,7 @@ def state_dict_guesses(checkpoint: Checkpoint, eps: float | None) -> tuple[Assum
     if checkpoint.published:
         return ()
     return (
-        Assumption("anchors", "torchvision's default anchors", "--set anchors=W,H,W,H,..."),
+        Assumption("anchors", "torchvision's default anchor sizes", "--set anchors=W,H,W,H,..."),
         Assumption("mean", "torchvision's default image mean", "--set mean=R,G,B"),
         Assumption("std", "torchvision's default image std", "--set std=R,G,B"),
         *([] if eps is None else [Assumption("eps", f"a batch-norm epsilon of {eps:g}", "--set eps=N")]),

@@ -46,7 +46,7 @@ def test_guesses_are_printed_stored_and_shown_until_they_are_answered(state, tmp
     metadata = read_artifact(tmp_path / "a.onnx")[1]
     assert (metadata.overrides, metadata.reference) == ({"mean": "0.5"}, "rebuild")
     assert [guess.key for guess in metadata.assumptions] == ["anchors", "std", "eps", "model"]
-    assert "assumes (std)" in run("inspect", tmp_path / "a.onnx").stdout
+    assert "--set std=" in run("inspect", tmp_path / "a.onnx").stdout
 
 
 @pytest.mark.parametrize(
