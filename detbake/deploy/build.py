@@ -73,7 +73,7 @@ def build_engine(
         DetbakeError: If TensorRT is missing, or cannot build the graph.
     """
     onnx, output = Path(onnx), Path(output)
-    _check_request(output, nms)
+    _check_request(onnx, output, nms)
     check_outputs(
         [(output, output_kinds.ENGINE), (sidecar_of(output), output_kinds.ENGINE_METADATA)], [onnx], overwrite
     )
@@ -114,7 +114,7 @@ def prepare_command(
     overwrite: bool = False,
 ) -> str:
     """Write the ONNX file lowered for TensorRT `version` and its metadata, and return the command that builds it."""
-    _check_request(output, nms)
+    _check_request(onnx, output, nms)
     target = Target.parse(version)
     lowered_path = output.with_name(f"{output.stem}.{'rtx' if target.is_rtx else f'trt{version}'}.onnx")
     # An engine that is already here keeps its own metadata.
@@ -161,7 +161,9 @@ def _read_buildable(onnx: Path) -> tuple[ModelProto, Metadata]:
     return model, metadata
 
 
-def _check_request(output: Path, nms: NmsChoice) -> None:
+def _check_request(onnx: Path, output: Path, nms: NmsChoice) -> None:
     require_choice("nms", nms, NmsChoice)
+    # Naming the input is a worse mistake than the wrong suffix, so it is said first.
+    check_outputs([(output, output_kinds.ENGINE)], [onnx], overwrite=True)
     if not is_engine(output):
         raise InputError(f"the engine's name must end in {' or '.join(ENGINE_SUFFIXES)}; got {output}")
