@@ -28,7 +28,7 @@ _REFUSED_OPTIONS = (
     *("stride_x", "stride_y", "sway", "tree", "weights_type", "xnor", "background", "embedding_layer", "bin_output"),
 )
 """Each changes what a layer computes. The others that we pass over concern training."""
-_ONLY_VALUES: dict[str, dict[str, tuple[int, ...]]] = {
+_ONLY_VALUES: dict[str, dict[str, tuple[float, ...]]] = {
     "shortcut": {"alpha": (1,), "beta": (1,)},
     "region": {"coords": (4,), "classfix": (0, 1, 2)},
     "detection": {"coords": (4,)},
