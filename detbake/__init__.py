@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from detbake.core.detections import Detections
     from detbake.core.errors import CheckError, DetbakeError, InputError
-    from detbake.core.spec import Preprocess
-    from detbake.deploy.build import build_engine
+    from detbake.core.settings import Preprocess
+    from detbake.deploy.backends.tensorrt.build import build_engine
     from detbake.deploy.detector import Detector
-    from detbake.deploy.evaluation import evaluate
     from detbake.deploy.video import detect_video
+    from detbake.evaluation.evaluate import evaluate
     from detbake.export.pipeline import export_onnx
     from detbake.images.pages import split_pages
-    from detbake.models.codings import AnchorBoxes, CenterSize, Distances
-    from detbake.models.custom import CustomModel
-    from detbake.models.scores import ScoreRule
+    from detbake.models.families.custom.loader import CustomModel
+    from detbake.models.heads.codings import AnchorBoxes, CenterSize, Distances
+    from detbake.models.heads.scores import ScoreRule
     from detbake.serving.triton_repository import package_triton
     from detbake.validation.chain import validate
 
@@ -51,18 +51,18 @@ _HOMES = {
     "DetbakeError": "core.errors",
     "InputError": "core.errors",
     "Detections": "core.detections",
-    "Preprocess": "core.spec",
-    "AnchorBoxes": "models.codings",
-    "CenterSize": "models.codings",
-    "Distances": "models.codings",
-    "CustomModel": "models.custom",
-    "ScoreRule": "models.scores",
+    "Preprocess": "core.settings",
+    "AnchorBoxes": "models.heads.codings",
+    "CenterSize": "models.heads.codings",
+    "Distances": "models.heads.codings",
+    "CustomModel": "models.families.custom.loader",
+    "ScoreRule": "models.heads.scores",
     "Detector": "deploy.detector",
-    "build_engine": "deploy.build",
+    "build_engine": "deploy.backends.tensorrt.build",
     "export_onnx": "export.pipeline",
     "detect_video": "deploy.video",
     "package_triton": "serving.triton_repository",
-    "evaluate": "deploy.evaluation",
+    "evaluate": "evaluation.evaluate",
     "split_pages": "images.pages",
     "validate": "validation.chain",
 }

@@ -24,11 +24,11 @@ from torch_network import TorchNetwork
 
 from detbake import Detector, build_engine, export_onnx
 from detbake.core.metadata import Metadata
-from detbake.core.spec import INPUT_NAME
-from detbake.deploy.gpu.driver import Gpu, find_gpu
-from detbake.deploy.gpu.network import Network
-from detbake.deploy.gpu.pipeline import GpuRunner
-from detbake.deploy.tensorrt_api import installed_module, load_tensorrt
+from detbake.core.settings import INPUT_NAME
+from detbake.deploy.backends.tensorrt.api import installed_module, load_tensorrt
+from detbake.deploy.backends.tensorrt.cuda.driver import Gpu, find_gpu
+from detbake.deploy.backends.tensorrt.cuda.network import Network
+from detbake.deploy.backends.tensorrt.cuda.pipeline import GpuRunner
 from detbake.models.loading import load_checkpoint
 
 DEVICE = "cuda"

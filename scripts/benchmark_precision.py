@@ -29,9 +29,9 @@ from measuring import (
 
 from detbake import export_onnx
 from detbake.core.metadata import METADATA_KEY
-from detbake.export.photos import Photos
-from detbake.metrics.fidelity import FLOOR, USUAL_THRESHOLD, measure_fidelity
-from detbake.plugins.artifact import read_artifact
+from detbake.evaluation.metrics.fidelity import FLOOR, USUAL_THRESHOLD, measure_fidelity
+from detbake.export.precision.calibration_images import Photos
+from detbake.graph.artifact import read_artifact
 
 Candidate = tuple[str, Path, tuple[float, float]]
 """A method, its file, and its seconds and GB."""

@@ -13,10 +13,10 @@ from unittest.mock import patch
 from measuring import CHECKPOINTS, argument_parser, print_header, print_machine, print_row
 
 from detbake import export_onnx
-from detbake.export import rewrites
-from detbake.images.prepare import as_input, fit
+from detbake.export import passes as rewrites
+from detbake.graph.session import cpu_session
+from detbake.images.letterbox import as_input, fit
 from detbake.images.reading import read_picture
-from detbake.plugins.session import cpu_session
 from tests.support import recorded
 
 

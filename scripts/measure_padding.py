@@ -10,8 +10,8 @@ from train_demo import SIZE, make_model
 
 from detbake import Detections, Detector, export_onnx
 from detbake.demo import CHECKPOINTS
+from detbake.evaluation.metrics.fidelity import match
 from detbake.images.scenes import make_scene
-from detbake.metrics.fidelity import match
 
 CONF = 0.25
 # The picture's size, and the multiple that torchvision pads it to: 32 is its own, and SIZE gives detbake's canvas.

@@ -15,7 +15,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torchvision.ops import box_iou
 
 from detbake.core.metadata import Metadata
-from detbake.core.spec import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES
+from detbake.core.settings import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES
 from detbake.models.model import Model
 from detbake.plugins.static_form import DEPTH
 
@@ -40,7 +40,7 @@ def static_nms(boxes: Tensor, scores: Tensor, metadata: Metadata) -> list[Tensor
 
 
 class TorchNetwork:
-    """Called with a shape of `images`, it gives a binding, as `detbake.deploy.gpu.network` describes."""
+    """Called with a shape of `images`, it gives a binding, as `detbake.deploy.backends.tensorrt.cuda.network` describes."""
 
     def __init__(self, model: Model, metadata: Metadata, device: str = "cuda") -> None:
         self.decoder, self.metadata, self.device = model.decoder, metadata, torch.device(device)

@@ -9,11 +9,11 @@ import pytest
 from measuring import CHECKPOINTS
 
 from detbake import Detections, Detector, build_engine
-from detbake.images.prepare import letterbox
+from detbake.graph.artifact import read_artifact, to_onnx
+from detbake.graph.session import cpu_session
+from detbake.images.letterbox import letterbox
 from detbake.images.reading import read_picture
-from detbake.plugins.artifact import read_artifact, to_onnx
 from detbake.plugins.reference import efficient_nms
-from detbake.plugins.session import cpu_session
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns, count_matches
 from tests.support.nms import nms_graph

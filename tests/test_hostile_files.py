@@ -17,12 +17,12 @@ import torch
 from detbake import Detector, InputError, build_engine
 from detbake.core.metadata import Metadata
 from detbake.demo import CHECKPOINTS
-from detbake.deploy.engine_files import read_engine
+from detbake.deploy.artifact_files import read_engine
+from detbake.graph.artifact import read_artifact
 from detbake.labels.names import read_names
 from detbake.labels.reading import read_dataset
+from detbake.models.formats.pdparams import read_pdparams
 from detbake.models.loading import load_checkpoint
-from detbake.models.pdparams import read_pdparams
-from detbake.plugins.artifact import read_artifact
 from tests.support.commands import run_fresh
 
 

@@ -8,9 +8,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from detbake import Detector, build_engine, evaluate, validate
-from detbake.deploy.engine_files import read_engine
-from detbake.metrics.fidelity import measure_fidelity
-from detbake.plugins.artifact import read_artifact
+from detbake.deploy.artifact_files import read_engine
+from detbake.evaluation.metrics.fidelity import measure_fidelity
+from detbake.graph.artifact import read_artifact
 from tests.support import tensorrt_logs
 from tests.support.commands import run, run_fresh
 from tests.support.compare import assert_same, columns, count_matches

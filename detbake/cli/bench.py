@@ -35,10 +35,10 @@ def bench(
     detbake bench fp16.engine int8.engine --images photos/ --json times.json
     """
     from detbake.demo import write_samples
+    from detbake.deploy.artifact_files import is_engine, sidecar_of
     from detbake.deploy.detector import Detector
-    from detbake.deploy.engine_files import is_engine, sidecar_of
     from detbake.deploy.machine import describe_machine
-    from detbake.deploy.timing import time_detectors
+    from detbake.evaluation.timing import time_detectors
     from detbake.images.sources import list_pictures
 
     with exiting_on_sigterm(), ExitStack() as stack:

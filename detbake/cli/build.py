@@ -10,7 +10,7 @@ from detbake.cli.overwrite import OverwriteOption
 from detbake.cli.summary import describe_artifact
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
-from detbake.core.spec import NmsChoice
+from detbake.core.settings import NmsChoice
 
 
 def build(
@@ -39,8 +39,8 @@ def build(
     detbake build best.onnx -o best.engine
     detbake build best.onnx -o best.engine --print-command --for 10.3
     """
-    from detbake.deploy.build import build_engine, prepare_command
-    from detbake.deploy.profile import ProfileRequest
+    from detbake.deploy.backends.tensorrt.build import build_engine, prepare_command
+    from detbake.deploy.backends.tensorrt.profile import ProfileRequest
 
     if print_command != (version is not None):
         raise InputError("--print-command and --for VERSION go together")

@@ -26,8 +26,8 @@ def demo(
     detbake demo -o demo-output/
     """
     from detbake.demo import CHECKPOINTS, sample_names, write_samples
-    from detbake.deploy.build import build_engine
-    from detbake.deploy.tensorrt_api import INSTALL_HINT, installed_module
+    from detbake.deploy.backends.tensorrt.api import INSTALL_HINT, installed_module
+    from detbake.deploy.backends.tensorrt.build import build_engine
     from detbake.export.pipeline import export_onnx
     from detbake.images.gallery import ANNOTATED_IMAGE
 

@@ -22,7 +22,7 @@ from detbake.core.output_kinds import COCO_RESULTS, EVALUATION_JSON, EVALUATION_
 from detbake.core.outputs import as_json, check_outputs, write_together, writing
 
 if TYPE_CHECKING:
-    from detbake.deploy.evaluation import Evaluation
+    from detbake.evaluation.evaluate import Evaluation
 
 
 def evaluate(
@@ -46,8 +46,8 @@ def evaluate(
     detbake eval best.onnx --data data.yaml
     detbake eval best.onnx --data instances_val2017.json --images val2017/ --multi-label --json map.json
     """
-    from detbake.deploy import evaluation
-    from detbake.deploy.engine_files import sidecar_of
+    from detbake.deploy.artifact_files import sidecar_of
+    from detbake.evaluation import evaluate as evaluation
     from detbake.labels.reading import read_dataset
 
     dataset = read_dataset(data, images)
@@ -79,7 +79,7 @@ def evaluate(
 
 def _results_json(result: "Evaluation") -> Iterator[bytes]:
     """A row at a time, since a large set has millions."""
-    from detbake.metrics.accuracy import coco_results
+    from detbake.evaluation.metrics.accuracy import coco_results
 
     yield b"["
     for number, row in enumerate(coco_results(result.dataset, result.found, result.categories)):

@@ -10,7 +10,7 @@ from detbake.cli.overwrite import OverwriteOption
 from detbake.cli.summary import describe_artifact
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
-from detbake.core.spec import DEFAULT_MIN_AGREEMENT, ExportTarget, InputType, NmsChoice, Precision
+from detbake.core.settings import DEFAULT_MIN_AGREEMENT, ExportTarget, InputType, NmsChoice, Precision
 
 
 def export(
@@ -67,8 +67,8 @@ def export(
     detbake export best.pt -o best.onnx --target cpu
     detbake export yolov4.weights -o yolov4.onnx --names coco.names
     """
-    from detbake.deploy.build import build_engine
-    from detbake.deploy.engine_files import is_engine
+    from detbake.deploy.artifact_files import is_engine
+    from detbake.deploy.backends.tensorrt.build import build_engine
     from detbake.export.pipeline import export_onnx
 
     if is_engine(output) and target == "cpu":
@@ -113,8 +113,8 @@ def _parse_batch(text: str) -> int | Literal["dynamic"]:
 
 def _onnx_beside(engine: Path) -> Path:
     """Where the engine's ONNX file goes. The user did not name it, so it may replace only one of ours."""
-    from detbake.deploy.build import installed_target
-    from detbake.plugins.artifact import read_artifact
+    from detbake.deploy.backends.tensorrt.build import installed_target
+    from detbake.graph.artifact import read_artifact
 
     installed_target()  # without a TensorRT, fail before the export instead of after it
     onnx = engine.with_suffix(".onnx")

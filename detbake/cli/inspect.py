@@ -10,10 +10,10 @@ from detbake.cli.summary import describe_artifact, describe_assumptions, describ
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
 from detbake.core.metadata import REFERENCES, Metadata
-from detbake.core.spec import format_size
+from detbake.core.settings import format_size
 
 if TYPE_CHECKING:
-    from detbake.models.decode import GridDecoder
+    from detbake.models.heads.grid import GridDecoder
 
 
 def inspect(
@@ -30,7 +30,7 @@ def inspect(
     detbake inspect best.pt
     detbake inspect best.engine
     """
-    from detbake.deploy.engine_files import is_engine, read_engine
+    from detbake.deploy.artifact_files import is_engine, read_engine
 
     if is_engine(file):
         if overrides:
@@ -51,7 +51,7 @@ def _artifact_fields(metadata: Metadata) -> dict[str, str]:
 def _onnx_fields(path: Path) -> dict[str, str]:
     import onnx
 
-    from detbake.plugins.artifact import find_metadata, parse_onnx
+    from detbake.graph.artifact import find_metadata, parse_onnx
 
     def describe(values: Any) -> str:
         return "; ".join(f"{value.name} {onnx.helper.printable_type(value.type)}" for value in values)
@@ -70,7 +70,7 @@ def _onnx_fields(path: Path) -> dict[str, str]:
 def _checkpoint_fields(
     path: Path, family: str | None, cfg: str | None, trust: bool, overrides: dict[str, str]
 ) -> dict[str, str]:
-    from detbake.models.decode import GridDecoder
+    from detbake.models.heads.grid import GridDecoder
     from detbake.models.loading import load_checkpoint
 
     loaded = load_checkpoint(path, family, cfg=cfg, trust=trust, overrides=overrides)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from detbake.core.errors import InputError
-from detbake.core.spec import Device
+from detbake.core.settings import Device
 
 SizeOption = Annotated[str | None, Option(help="The input size, if it is dynamic.  [default: as exported or built]")]
 BatchOption = Annotated[

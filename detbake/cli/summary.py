@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from detbake.core.metadata import Assumption, Metadata
-from detbake.core.spec import Preprocess, format_size
+from detbake.core.settings import Preprocess, format_size
 
 if TYPE_CHECKING:
     from detbake.core.detections import Detections

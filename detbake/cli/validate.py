@@ -20,7 +20,7 @@ from detbake.cli.overwrite import OverwriteOption
 from detbake.cli.terminal import print_table
 from detbake.core.output_kinds import VALIDATION_JSON, VALIDATION_PAGE
 from detbake.core.outputs import as_json, check_outputs, write_together
-from detbake.core.spec import DEFAULT_MIN_AGREEMENT
+from detbake.core.settings import DEFAULT_MIN_AGREEMENT
 
 if TYPE_CHECKING:
     from detbake.validation.results import Validation
@@ -53,7 +53,7 @@ def validate(
     detbake validate best.pt int8.onnx --images photos/ --layers
     detbake validate best.pt best.onnx --images photos/ --expected mine.jsonl
     """
-    from detbake.deploy.engine_files import sidecar_of
+    from detbake.deploy.artifact_files import sidecar_of
     from detbake.images.sources import list_pictures
     from detbake.labels.reading import read_dataset
     from detbake.validation import chain

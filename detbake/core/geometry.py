@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from detbake.core.spec import Preprocess, Size
+from detbake.core.settings import Preprocess, Size
 
 
 @dataclass(frozen=True)

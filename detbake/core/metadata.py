@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from detbake.core.errors import InputError
-from detbake.core.spec import (
+from detbake.core.settings import (
     CANDIDATE_NAMES,
     INPUT_NAME,
     ExportTarget,

@@ -7,7 +7,7 @@ from PIL import Image
 
 from detbake.core.output_kinds import OutputKind
 from detbake.core.outputs import check_outputs, write_together
-from detbake.core.spec import Size
+from detbake.core.settings import Size
 from detbake.images.scenes import make_scene
 
 CHECKPOINTS = {family: Path(__file__).with_name(f"shapes_{family}.pt") for family in ("retinanet", "fcos")}

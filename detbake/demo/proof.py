@@ -9,15 +9,15 @@ import numpy as np
 
 from detbake.core.detections import Detections
 from detbake.core.errors import CheckError, DetbakeError
-from detbake.core.spec import Precision
+from detbake.core.settings import Precision
 from detbake.demo import CHECKPOINTS, write_samples
-from detbake.deploy.build import build_engine
+from detbake.deploy.backends.tensorrt.api import installed_module
+from detbake.deploy.backends.tensorrt.build import build_engine
+from detbake.deploy.backends.tensorrt.cuda.driver import find_gpu
 from detbake.deploy.detector import Detector
-from detbake.deploy.gpu.driver import find_gpu
 from detbake.deploy.machine import Finding, examine_cuda_provider
-from detbake.deploy.tensorrt_api import installed_module
+from detbake.evaluation.metrics.fidelity import match
 from detbake.export.pipeline import export_onnx
-from detbake.metrics.fidelity import match
 
 _CONF = 0.5
 _TOLERANCES: dict[Precision, tuple[float, float]] = {"fp32": (0.95, 0.01), "fp16": (0.8, 0.03), "int8": (0.7, 0.1)}

@@ -24,8 +24,8 @@ from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import PathLike
 from detbake.core.metadata import Metadata
 from detbake.core.resources import usable_cores
-from detbake.core.spec import Color, Device, SizeLike, require_choice, require_count, require_score
-from detbake.deploy.engine_files import is_engine, sidecar_of
+from detbake.core.settings import Color, Device, SizeLike, require_choice, require_count, require_score
+from detbake.deploy.artifact_files import is_engine, sidecar_of
 from detbake.deploy.runner import Prepared, Request, Runner
 from detbake.images.pages import Page
 from detbake.images.reading import Encoded, Picture, is_on_gpu
@@ -251,17 +251,17 @@ def _open_runner(artifact: str, metadata: Path | None, device: Device, request: 
     if artifact.startswith("hf://"):
         raise InputError(f"{artifact} is a checkpoint. Export it first with: detbake export {artifact} -o model.onnx")
     if "://" in artifact:
-        from detbake.deploy.triton_runner import TritonRunner
+        from detbake.deploy.backends.triton.runner import TritonRunner
 
         return TritonRunner(artifact, request)
     refuse_address(artifact)
     if is_engine(path := Path(artifact)):
-        from detbake.deploy.engine_runner import open_engine
+        from detbake.deploy.backends.tensorrt.runner import open_engine
 
         if device == "cpu":
             raise InputError(f"{path} is an engine, which cannot run on the CPU; use its ONNX file")
         return open_engine(path, metadata, request)
-    from detbake.deploy.onnx_runner import OnnxRunner
+    from detbake.deploy.backends.onnxruntime.runner import OnnxRunner
 
     if metadata is not None:
         raise InputError(f"--metadata is for engines, whose names end in .engine, .plan or .trt; got {path}")

@@ -15,14 +15,14 @@ import onnxruntime
 
 from detbake.core.errors import DetbakeError
 from detbake.core.resources import has_nvidia_driver, usable_cores
-from detbake.core.spec import INPUT_NAME, Preprocess
-from detbake.deploy.build import installed_target
-from detbake.deploy.gpu import resize
-from detbake.deploy.gpu.driver import NO_DRIVER, Gpu, find_gpu, import_cuda
-from detbake.deploy.tensorrt_api import installed_module
-from detbake.deploy.trtexec import require_trtexec
-from detbake.plugins.artifact import read_artifact
-from detbake.plugins.session import cpu_fallbacks
+from detbake.core.settings import INPUT_NAME, Preprocess
+from detbake.deploy.backends.tensorrt.api import installed_module
+from detbake.deploy.backends.tensorrt.build import installed_target
+from detbake.deploy.backends.tensorrt.cuda import resize
+from detbake.deploy.backends.tensorrt.cuda.driver import NO_DRIVER, Gpu, find_gpu, import_cuda
+from detbake.deploy.backends.tensorrt.trtexec import require_trtexec
+from detbake.graph.artifact import read_artifact
+from detbake.graph.session import cpu_fallbacks
 
 _PACKAGES = re.compile(
     r"detbake|numpy|onnx|onnxruntime.*|opencv-.*|torch|tensorrt([-_]rtx)?([-_]cu\d+)?|cuda-(core|bindings)"

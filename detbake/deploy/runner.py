@@ -9,7 +9,7 @@ import numpy as np
 from detbake.core.errors import InputError
 from detbake.core.geometry import Placement
 from detbake.core.metadata import Metadata
-from detbake.core.spec import MAX_BATCH, NmsSettings, Size, SizeLike, format_size, parse_size
+from detbake.core.settings import MAX_BATCH, NmsSettings, Size, SizeLike, format_size, parse_size
 from detbake.plugins.reference import NmsOutputs, efficient_nms
 
 

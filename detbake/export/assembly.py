@@ -5,15 +5,15 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from detbake.core.metadata import Metadata
-from detbake.core.spec import INPUT_NAME, PIXELS, THRESHOLD_NAME
-from detbake.export.rewrites.mish import vectorise_mish
-from detbake.export.sparse import compute_sparsely, sparse_units
+from detbake.core.settings import INPUT_NAME, PIXELS, THRESHOLD_NAME
+from detbake.export.passes.mish import vectorise_mish
+from detbake.export.passes.sparse import compute_sparsely, sparse_units
 from detbake.export.tracing import BATCH, HEIGHT, WIDTH, network_rule, trace_decode, trace_selection
-from detbake.models.decode import GridDecoder
+from detbake.graph.artifact import to_onnx
+from detbake.graph.builder import Builder
+from detbake.models.heads.grid import GridDecoder
 from detbake.models.model import Model
-from detbake.plugins.artifact import to_onnx
 from detbake.plugins.attach import attach_nms
-from detbake.plugins.builder import Builder
 
 
 def assemble(network: gs.Graph, model: Model, metadata: Metadata) -> onnx.ModelProto:

@@ -16,7 +16,7 @@ from detbake.core.errors import InputError
 from detbake.core.files import PathLike
 from detbake.core.metadata import REFERENCES, Metadata, Origin
 from detbake.core.outputs import check_outputs, write_together
-from detbake.core.spec import (
+from detbake.core.settings import (
     DEFAULT_MIN_AGREEMENT,
     MAX_BATCH,
     ExportTarget,
@@ -34,13 +34,13 @@ from detbake.core.spec import (
     require_count,
 )
 from detbake.export.assembly import assemble
-from detbake.export.check import check_export
-from detbake.export.photos import Photos
-from detbake.export.precision import lower_precision
+from detbake.export.checks.stages import check_export
+from detbake.export.precision.calibration_images import Photos
+from detbake.export.precision.lowering import lower_precision
 from detbake.export.tracing import trace_network
 from detbake.labels.names import read_names
-from detbake.models.custom import CustomModel
-from detbake.models.hubs import locate
+from detbake.models.families.custom.loader import CustomModel
+from detbake.models.formats.hubs import locate
 from detbake.models.loading import load_checkpoint
 from detbake.models.model import Model
 from detbake.models.norm_statistics import doubts

@@ -19,15 +19,15 @@ from torch import Tensor, nn
 
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.metadata import Metadata
-from detbake.core.spec import CANDIDATE_NAMES, PIXELS, THRESHOLD_NAME, Preprocess
-from detbake.export.frozen import require_free_decode, require_nothing_frozen
-from detbake.export.rewrites import passes_for, rewrite
-from detbake.export.rewrites.stem import fold_normalisation
-from detbake.models.decode import Decoder, FunctionDecoder
-from detbake.models.deformable import StandardDeformableConvs
-from detbake.models.layers import Wired
+from detbake.core.settings import CANDIDATE_NAMES, PIXELS, THRESHOLD_NAME, Preprocess
+from detbake.export.checks.frozen import require_free_decode, require_nothing_frozen
+from detbake.export.passes import passes_for, rewrite
+from detbake.export.passes.stem import fold_normalisation
+from detbake.graph.artifact import IR_VERSION, OPSET, to_onnx
+from detbake.models.heads.grid import Decoder, FunctionDecoder
+from detbake.models.layers.blocks import Wired
+from detbake.models.layers.deformable import StandardDeformableConvs
 from detbake.models.model import Model
-from detbake.plugins.artifact import IR_VERSION, OPSET, to_onnx
 
 BATCH, HEIGHT, WIDTH = "batch", "height", "width"
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from detbake.core.errors import InputError
 from detbake.core.files import PathLike, open_input, read_input
-from detbake.core.spec import Color, require_choice
+from detbake.core.settings import Color, require_choice
 from detbake.images.decoding import decode_file, decode_pillow, decode_with_opencv
 from detbake.images.pages import Page, starting_at
 

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from detbake.core.geometry import box_iou
-from detbake.core.spec import Size
+from detbake.core.settings import Size
 
 SHAPES = ("circle", "square", "triangle")
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from detbake.core.errors import InputError
-from detbake.core.spec import Size
+from detbake.core.settings import Size
 from detbake.labels.paths import absolute
 
 

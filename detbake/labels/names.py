@@ -5,7 +5,7 @@ from typing import Any
 
 from detbake.core.errors import InputError
 from detbake.core.files import read_text
-from detbake.core.spec import MAX_CONFIG_BYTES
+from detbake.core.settings import MAX_CONFIG_BYTES
 from detbake.labels.parsing import read_yaml
 
 

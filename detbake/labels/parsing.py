@@ -8,7 +8,7 @@ import yaml
 
 from detbake.core.errors import InputError
 from detbake.core.files import read_text
-from detbake.core.spec import MAX_CONFIG_BYTES
+from detbake.core.settings import MAX_CONFIG_BYTES
 
 
 def parse_json(text: str, place: object) -> Any:

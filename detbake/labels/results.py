@@ -11,7 +11,7 @@ import numpy as np
 
 from detbake.core.errors import InputError
 from detbake.core.files import read_text
-from detbake.core.spec import Size
+from detbake.core.settings import Size
 from detbake.labels.box_formats import COCO_FORMAT
 from detbake.labels.coco import id_text, recorded_size
 from detbake.labels.dataset import numbers

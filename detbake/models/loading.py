@@ -15,20 +15,22 @@ from torch import nn
 from detbake.core.errors import InputError
 from detbake.core.files import PathLike, file_sha256
 from detbake.core.metadata import Assumption
-from detbake.core.spec import MAX_CLASSES, Size, require_count
+from detbake.core.settings import MAX_CLASSES, Size, require_count
 from detbake.labels.names import ordered_names
-from detbake.models import custom, darknet, onnx_families
-from detbake.models.checkpoint import Checkpoint, read_checkpoint
-from detbake.models.custom import CustomModel
-from detbake.models.darknet_cfg import find_cfg
-from detbake.models.decode import GridDecoder
-from detbake.models.families import FAMILIES, choose_family
-from detbake.models.hubs import Located, locate
-from detbake.models.layers import from_grey
+from detbake.models.families import darknet
+from detbake.models.families.custom import loader as custom
+from detbake.models.families.custom.loader import CustomModel
+from detbake.models.families.onnx import loader as onnx_families
+from detbake.models.families.table import FAMILIES, choose_family
+from detbake.models.formats.checkpoint import Checkpoint, read_checkpoint
+from detbake.models.formats.darknet_cfg import find_cfg
+from detbake.models.formats.hubs import Located, locate
+from detbake.models.formats.pdparams import read_pdparams
+from detbake.models.formats.unpickle import unpickle, unpickle_trusted
+from detbake.models.heads.grid import GridDecoder
+from detbake.models.layers.blocks import from_grey
 from detbake.models.model import LoadedCheckpoint, Model, guessed_size
 from detbake.models.overrides import Overrides
-from detbake.models.pdparams import read_pdparams
-from detbake.models.unpickle import unpickle, unpickle_trusted
 
 _DARKNET, _CUSTOM = "darknet", "custom"
 

@@ -6,8 +6,8 @@ import onnx_graphsurgeon as gs
 from torch import nn
 
 from detbake.core.metadata import Assumption, ReferenceKind
-from detbake.core.spec import NmsSettings, Preprocess, Size, format_size
-from detbake.models.decode import Decoder, GridDecoder
+from detbake.core.settings import NmsSettings, Preprocess, Size, format_size
+from detbake.models.heads.grid import Decoder, GridDecoder
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from detbake.core.metadata import Assumption
-from detbake.core.spec import Preprocess, Size
-from detbake.images.prepare import letterbox, normalise
+from detbake.core.settings import Preprocess, Size
+from detbake.images.letterbox import letterbox, normalise
 from detbake.images.scenes import make_scene
 from detbake.models.model import Model
 from detbake.models.overrides import ACTIVATIONS, Overrides

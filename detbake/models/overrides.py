@@ -11,8 +11,8 @@ import numpy as np
 from torch import nn
 
 from detbake.core.errors import InputError
-from detbake.core.spec import Color, Interpolation, Preprocess, parse_size
-from detbake.models.decode import Anchors, as_anchors
+from detbake.core.settings import Color, Interpolation, Preprocess, parse_size
+from detbake.models.heads.grid import Anchors, as_anchors
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "silu": nn.SiLU,

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from detbake.core.errors import InputError
-from detbake.core.spec import Size
-from detbake.images.prepare import normalise
+from detbake.core.settings import Size
+from detbake.images.letterbox import normalise
 from detbake.images.scenes import make_scene
 from detbake.models.model import Model
 

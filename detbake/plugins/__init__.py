@@ -1,1 +1,1 @@
-"""The three graph forms of NMS, and the NumPy reference that defines their one meaning."""
+"""NMS and nothing else: its three graph forms, and the NumPy reference that defines their one meaning."""

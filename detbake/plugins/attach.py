@@ -8,12 +8,12 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from detbake.core.errors import InputError
-from detbake.core.spec import CANDIDATE_NAMES, MAX_TOP_K, THRESHOLD_NAME, NmsForm, NmsSettings, output_layouts
-from detbake.plugins.builder import Builder
+from detbake.core.settings import CANDIDATE_NAMES, MAX_TOP_K, THRESHOLD_NAME, NmsForm, NmsSettings, output_layouts
+from detbake.graph.builder import Builder
+from detbake.graph.top_k import split_large_top_k
 from detbake.plugins.pairs import counted_rows
-from detbake.plugins.passes import suppress
 from detbake.plugins.reference import LAST_PIXEL
-from detbake.plugins.top_k import split_large_top_k
+from detbake.plugins.suppression import suppress
 
 log = logging.getLogger(__name__)
 

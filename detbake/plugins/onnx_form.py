@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from detbake.core.spec import MAX_SIDE, REJECTED, NmsSettings
-from detbake.plugins.builder import Builder
+from detbake.core.settings import MAX_SIDE, REJECTED, NmsSettings
+from detbake.graph.builder import Builder
 from detbake.plugins.pairs import Pairs, best_survivors
 
 _FARTHEST = 8.0 * MAX_SIDE

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from detbake.core.spec import REJECTED, NmsSettings
-from detbake.plugins.builder import Builder
+from detbake.core.settings import REJECTED, NmsSettings
+from detbake.graph.builder import Builder
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from detbake.core.spec import CANDIDATE_NAMES, REJECTED, NmsSettings
-from detbake.plugins.builder import Builder
+from detbake.core.settings import CANDIDATE_NAMES, REJECTED, NmsSettings
+from detbake.graph.builder import Builder
 from detbake.plugins.onnx_form import onnx_nms
 from detbake.plugins.pairs import Pairs, best_class_pairs, counted_rows, take_pairs, write_outputs
 

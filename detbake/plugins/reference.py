@@ -3,7 +3,7 @@
 import numpy as np
 
 from detbake.core.geometry import box_iou
-from detbake.core.spec import NmsSettings
+from detbake.core.settings import NmsSettings
 
 NmsOutputs = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """num_dets int32 [B, 1], det_boxes float32 [B, M, 4], det_scores float32 [B, M], det_classes int32 [B, M]."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from detbake.core.spec import REJECTED, NmsSettings
-from detbake.plugins.builder import Builder
+from detbake.core.settings import REJECTED, NmsSettings
+from detbake.graph.builder import Builder
 from detbake.plugins.pairs import Pairs, best_survivors, positions, take_pairs
 
 DEPTH = 20

@@ -12,14 +12,14 @@ import numpy as np
 from PIL import Image
 
 from detbake.core.detections import Detections
-from detbake.core.spec import Device
+from detbake.core.settings import Device
+from detbake.deploy.artifact_files import is_engine
 from detbake.deploy.detector import Detector
-from detbake.deploy.engine_files import is_engine
-from detbake.deploy.evaluation import Evaluation
 from detbake.deploy.machine import describe_machine
-from detbake.deploy.timing import Timing, time_detectors
+from detbake.evaluation.evaluate import Evaluation
+from detbake.evaluation.metrics.fidelity import match
+from detbake.evaluation.timing import Timing, time_detectors
 from detbake.images.reading import read_picture
-from detbake.metrics.fidelity import match
 from detbake.report import plots
 from detbake.validation.results import Link, Validation
 

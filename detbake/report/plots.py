@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from detbake.core.metadata import Quantization
-from detbake.metrics.accuracy import Accuracy
+from detbake.evaluation.metrics.accuracy import Accuracy
 
 BLUE, ORANGE, GREY = "#1763c6", "#e8590c", "#8a919c"
 _STYLE: Any = {

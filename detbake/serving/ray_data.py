@@ -20,8 +20,8 @@ from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import read_input
 from detbake.core.progress import track
 from detbake.core.resources import usable_cores
+from detbake.deploy.artifact_files import is_engine, read_engine, sidecar_of
 from detbake.deploy.detector import Detector, warn_of_truncation
-from detbake.deploy.engine_files import is_engine, read_engine, sidecar_of
 from detbake.images.reading import Encoded
 from detbake.images.sources import list_pictures, only_pictures
 from detbake.serving.ledger import Ledger, locate

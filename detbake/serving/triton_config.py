@@ -11,8 +11,8 @@ from onnx import ModelProto, helper, numpy_helper, shape_inference
 from detbake.core.errors import InputError
 from detbake.core.files import read_input
 from detbake.core.metadata import METADATA_KEY, Metadata
-from detbake.core.spec import SERVED_INPUT, SERVED_OUTPUTS
-from detbake.plugins.artifact import parse_onnx, with_nms
+from detbake.core.settings import SERVED_INPUT, SERVED_OUTPUTS
+from detbake.graph.artifact import parse_onnx, with_nms
 
 log = logging.getLogger(__name__)
 

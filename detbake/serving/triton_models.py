@@ -11,10 +11,10 @@ import triton_python_backend_utils as triton
 from detbake.core.detections import Detections
 from detbake.core.errors import DetbakeError
 from detbake.core.metadata import METADATA_KEY, Metadata
-from detbake.core.spec import INPUT_NAME, SERVED_INPUT, SERVED_OUTPUTS
+from detbake.core.settings import INPUT_NAME, SERVED_INPUT, SERVED_OUTPUTS
 from detbake.deploy.detector import Detector
 from detbake.deploy.runner import Prepared, finish_outputs
-from detbake.images.prepare import as_batch, fit
+from detbake.images.letterbox import as_batch, fit
 from detbake.images.reading import Encoded, read_picture
 from detbake.plugins.reference import NmsOutputs
 
@@ -103,7 +103,7 @@ class Network:
     """The ONNX file on onnxruntime, for a server that has only the Python backend."""
 
     def initialize(self, arguments: dict[str, str]) -> None:
-        from detbake.plugins.session import open_session
+        from detbake.graph.session import open_session
 
         file = Path(arguments["model_repository"], arguments["model_version"], "model.onnx")
         self._session, _ = open_session(file.read_bytes(), "auto")

@@ -13,9 +13,9 @@ from detbake.core.errors import InputError
 from detbake.core.files import PathLike, read_input
 from detbake.core.output_kinds import OutputKind
 from detbake.core.outputs import check_outputs, copy_permissions, write_errors
+from detbake.core.settings import require_choice, require_count
 from detbake.core.signals import exiting_on_sigterm
-from detbake.core.spec import require_choice, require_count
-from detbake.deploy.engine_files import is_engine, read_metadata
+from detbake.deploy.artifact_files import is_engine, read_metadata
 from detbake.deploy.runner import input_size
 from detbake.serving.triton_config import LABELS, Backend, network_config, network_file, pipeline_config
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 BackendChoice = Literal["auto", "python"]
 LAUNCHER = "serve.py"
 _PACKAGE = Path(__file__).parents[1]
-_CARRIED = ("core", "images", "plugins", "deploy", "serving")
+_CARRIED = ("core", "images", "graph", "plugins", "deploy", "serving")
 _MARK = "written-by-detbake"
 _MODEL_PY = """import sys
 from pathlib import Path

@@ -14,29 +14,29 @@ from detbake.core.errors import DetbakeError, InputError, Stage, StageError
 from detbake.core.files import PathLike
 from detbake.core.metadata import Metadata
 from detbake.core.progress import track
-from detbake.core.spec import DEFAULT_MIN_AGREEMENT, Device, Int8Budget, Precision
+from detbake.core.settings import DEFAULT_MIN_AGREEMENT, Device, Int8Budget, Precision
+from detbake.deploy.artifact_files import is_engine, read_metadata
 from detbake.deploy.detector import Detector
-from detbake.deploy.engine_files import is_engine, read_metadata
 from detbake.deploy.runner import input_size
+from detbake.evaluation.metrics.accuracy import measure_accuracy
+from detbake.evaluation.metrics.fidelity import FLOOR, measure_fidelity
+from detbake.graph.artifact import read_artifact
 from detbake.images.reading import read_picture
 from detbake.images.sources import list_pictures
 from detbake.labels.dataset import Dataset
 from detbake.labels.reading import read_dataset
-from detbake.metrics.accuracy import measure_accuracy
-from detbake.metrics.fidelity import FLOOR, measure_fidelity
-from detbake.models.custom import CustomModel
+from detbake.models.families.custom.loader import CustomModel
 from detbake.models.loading import load_checkpoint
 from detbake.models.model import LoadedCheckpoint
 from detbake.models.norm_statistics import doubts
 from detbake.models.overrides import Overrides
-from detbake.plugins.artifact import read_artifact
 from detbake.validation.comparison import TOLERANCES, compare
 from detbake.validation.expected import ExpectedFile, read_expected
 from detbake.validation.next_steps import OTHER_CHECKPOINT, after_limit, after_stage
-from detbake.validation.pipeline import Subject, check_pipeline
 from detbake.validation.reference import Reference, run_reference
 from detbake.validation.results import REFERENCE_NAMES, Fault, Link, Validation
 from detbake.validation.stages import check_graph, check_preprocess
+from detbake.validation.user_pipeline import Subject, check_pipeline
 
 _IMAGES_FOR_STAGES = 4
 

@@ -10,8 +10,8 @@ import numpy as np
 from detbake.core.detections import Detections
 from detbake.core.geometry import place
 from detbake.core.metadata import Fidelity, Metadata
-from detbake.core.spec import Precision
-from detbake.metrics.fidelity import match, shortfalls
+from detbake.core.settings import Precision
+from detbake.evaluation.metrics.fidelity import match, shortfalls
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import numpy as np
 
 from detbake.core.detections import Detections
 from detbake.core.errors import InputError
+from detbake.evaluation.metrics.fidelity import FLOOR, match
 from detbake.labels.box_formats import infer_box_format, to_corners
 from detbake.labels.coco import id_text
 from detbake.labels.dataset import Dataset
 from detbake.labels.pairing import pair_by_name
 from detbake.labels.results import ImageResult, Results, read_results
-from detbake.metrics.fidelity import FLOOR, match
 
 _COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 _NOISE = 0.05

@@ -11,14 +11,14 @@ from polygraphy.comparator import Comparator
 from polygraphy.logger import G_LOGGER
 
 from detbake.core.metadata import Metadata
-from detbake.core.spec import INPUT_NAME
-from detbake.export.check import HEAD_TOLERANCE, rms, spread_of
+from detbake.core.settings import INPUT_NAME
+from detbake.export.checks.probe import with_outputs
+from detbake.export.checks.stages import HEAD_TOLERANCE, rms, spread_of
 from detbake.export.pipeline import float_graph
-from detbake.export.probe import with_outputs
-from detbake.images.prepare import as_input, fit
+from detbake.graph.session import cpu_session
+from detbake.images.letterbox import as_input, fit
 from detbake.images.reading import read_picture
 from detbake.models.model import Model
-from detbake.plugins.session import cpu_session
 
 _TENSORS_AT_ONCE = 100
 """Keeps a large model's activations within memory."""

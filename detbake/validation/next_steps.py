@@ -1,7 +1,7 @@
 """What to try after each kind of failure."""
 
 from detbake.core.errors import Stage
-from detbake.deploy.engine_files import is_engine
+from detbake.deploy.artifact_files import is_engine
 from detbake.models.model import LoadedCheckpoint
 from detbake.validation.results import Link
 

@@ -10,14 +10,14 @@ import torch
 from detbake.core.detections import Detections
 from detbake.core.metadata import Metadata
 from detbake.core.progress import track
-from detbake.core.spec import DEFAULT_CANDIDATES, NmsForm, NmsSettings
-from detbake.images.prepare import fit, normalise
+from detbake.core.settings import DEFAULT_CANDIDATES, NmsForm, NmsSettings
+from detbake.evaluation.metrics.fidelity import FLOOR
+from detbake.images.letterbox import fit, normalise
 from detbake.images.reading import read_picture
-from detbake.metrics.fidelity import FLOOR
 from detbake.models.model import Model
-from detbake.plugins.passes import PAIRS_PER_PASS
 from detbake.plugins.reference import efficient_nms, ranked_pairs, static_demand
 from detbake.plugins.static_form import DEPTH, ROOM
+from detbake.plugins.suppression import PAIRS_PER_PASS
 
 _MOST_PAIRS = 30_000
 """As in YOLOv5's and Ultralytics' own NMS."""

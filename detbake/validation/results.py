@@ -7,8 +7,8 @@ from typing import Any, Literal
 from detbake.core.detections import Detections
 from detbake.core.errors import Stage
 from detbake.core.metadata import REFERENCES, Assumption, Metadata, ReferenceKind
-from detbake.deploy.engine_files import is_engine
-from detbake.metrics.accuracy import Accuracy
+from detbake.deploy.artifact_files import is_engine
+from detbake.evaluation.metrics.accuracy import Accuracy
 from detbake.validation.comparison import PIPELINE_TOLERANCE, TOLERANCES, Comparison, Tolerance
 
 State = Literal["passed", "failed", "not run"]

@@ -9,11 +9,11 @@ import onnx
 
 from detbake.core.errors import StageError
 from detbake.core.metadata import Metadata
-from detbake.core.spec import THRESHOLD_NAME
-from detbake.export.check import check_candidates, check_heads, check_nms
-from detbake.export.probe import Probe
+from detbake.core.settings import THRESHOLD_NAME
+from detbake.export.checks.probe import Probe
+from detbake.export.checks.stages import check_candidates, check_heads, check_nms
 from detbake.export.tracing import network_rule
-from detbake.images.prepare import fit, normalise
+from detbake.images.letterbox import fit, normalise
 from detbake.images.reading import read_picture
 from detbake.models.model import Model
 from detbake.plugins.plugin_form import PLUGIN_NAME, plugin_fields

@@ -15,7 +15,7 @@ class Paddle:
 
     def shapes(self) -> dict[str, list[int]]:
         """Read from a file that Paddle itself saved."""
-        from detbake.models.pdparams import read_pdparams
+        from detbake.models.formats.pdparams import read_pdparams
 
         subprocess.run([*self.command, self.folder / "blank.pdparams"], check=True)
         return {name: list(value.shape) for name, value in read_pdparams(self.folder / "blank.pdparams").items()}

@@ -7,11 +7,11 @@ import pytest
 
 from detbake import CheckError, Detector
 from detbake.demo.proof import compare
-from detbake.deploy.gpu.driver import find_gpu
+from detbake.deploy.backends.tensorrt.cuda.driver import find_gpu
 from detbake.deploy.machine import cuda_provider_remedy
-from detbake.deploy.timing import Timing
+from detbake.evaluation.timing import Timing
+from detbake.graph.session import nodes_on_cpu
 from detbake.images.scenes import make_scene
-from detbake.plugins.session import nodes_on_cpu
 from tests.support.commands import run
 
 
@@ -43,8 +43,8 @@ def test_doctor_never_calls_a_built_engine_proven(rtx):
 
 
 def test_doctor_without_tensorrt(monkeypatch):
-    monkeypatch.setattr("detbake.deploy.tensorrt_api._RTX", "absent_module")
-    monkeypatch.setattr("detbake.deploy.tensorrt_api._FULL", "absent_module")
+    monkeypatch.setattr("detbake.deploy.backends.tensorrt.api._RTX", "absent_module")
+    monkeypatch.setattr("detbake.deploy.backends.tensorrt.api._FULL", "absent_module")
     result = run("doctor")
     assert result.exit_code == 0
     assert "pip install tensorrt-cu13" in result.stdout
@@ -80,7 +80,7 @@ def test_cpu_nodes_are_read_from_a_real_profile(exported, tmp_path):
 @pytest.mark.parametrize(("int8_rate", "is_said"), [(90, True), (200, False)])
 def test_bench_says_when_int8_gains_nothing(int8_rate, is_said, exported, shapes, monkeypatch):
     timings = [Timing("", 1, 1, {"total": {"p50": 1.0}}, rate) for rate in (100, int8_rate)]
-    monkeypatch.setattr("detbake.deploy.timing.time_detectors", lambda *arguments: timings)
+    monkeypatch.setattr("detbake.evaluation.timing.time_detectors", lambda *arguments: timings)
     done = run("bench", exported(), exported(precision="int8", calib=shapes))
     assert ("INT8 gains nothing" in done.stdout) == is_said
 

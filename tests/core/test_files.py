@@ -6,7 +6,7 @@ import pytest
 from detbake import DetbakeError, InputError
 from detbake.core.metadata import Metadata
 from detbake.core.outputs import replacing, write_together
-from detbake.plugins.artifact import read_artifact
+from detbake.graph.artifact import read_artifact
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path):

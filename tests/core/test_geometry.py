@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from detbake import InputError
 from detbake.core.geometry import place, tight_canvas
-from detbake.core.spec import Preprocess
-from detbake.images.prepare import letterbox
+from detbake.core.settings import Preprocess
+from detbake.images.letterbox import letterbox
 
 
 @pytest.mark.parametrize(("placement", "box"), [("center", [300, 300, 600, 600]), ("top_left", [300, 720, 600, 1020])])

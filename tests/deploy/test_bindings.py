@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from detbake.deploy import tensorrt_api
+from detbake.deploy.backends.tensorrt import api as tensorrt_api
 
 CLASSES = {
     "builder": "Builder",

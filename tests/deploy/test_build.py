@@ -17,12 +17,12 @@ from detbake import CheckError, DetbakeError, InputError, build_engine
 from detbake.core import progress
 from detbake.core.metadata import ShapeProfile
 from detbake.demo import CHECKPOINTS
-from detbake.deploy.build import installed_target
-from detbake.deploy.engine_files import read_engine
-from detbake.deploy.target import Target
-from detbake.deploy.tensorrt_api import load_tensorrt
-from detbake.plugins.artifact import read_artifact, to_onnx
-from detbake.plugins.builder import Builder
+from detbake.deploy.artifact_files import read_engine
+from detbake.deploy.backends.tensorrt.api import load_tensorrt
+from detbake.deploy.backends.tensorrt.build import installed_target
+from detbake.deploy.backends.tensorrt.release import Target
+from detbake.graph.artifact import read_artifact, to_onnx
+from detbake.graph.builder import Builder
 from tests.support import recorded, seeded, tensorrt_logs
 from tests.support.commands import run
 
@@ -151,7 +151,9 @@ def test_skipped_tactics_do_not_hide_why_a_build_failed(rtx, exported):
 @pytest.fixture
 def full_tensorrt(rtx, monkeypatch):
     """RTX's builder, driven as full TensorRT's is: with a timing cache."""
-    monkeypatch.setattr("detbake.deploy.build.installed_target", lambda: Target(False, (10, 3, 0), has_plugin=False))
+    monkeypatch.setattr(
+        "detbake.deploy.backends.tensorrt.build.installed_target", lambda: Target(False, (10, 3, 0), has_plugin=False)
+    )
 
 
 def test_a_damaged_timing_cache_is_replaced(full_tensorrt, exported, tmp_path, monkeypatch):
@@ -186,13 +188,15 @@ def test_a_turing_gpu_gets_a_plan_of_its_own(rtx, exported, tmp_path, monkeypatc
         return real(builder, network, config)
 
     monkeypatch.setattr(trt.Builder, "build_serialized_network", build)
-    monkeypatch.setattr("detbake.deploy.tensorrt_api.find_gpu", lambda: SimpleNamespace(capability=(7, 5)))
+    monkeypatch.setattr("detbake.deploy.backends.tensorrt.api.find_gpu", lambda: SimpleNamespace(capability=(7, 5)))
     build_engine(exported(), tmp_path / "a.engine")
     assert targets == [trt.ComputeCapability.SM75]
 
 
 def test_jetpack_6_0_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr("detbake.deploy.build.load_tensorrt", lambda: SimpleNamespace(is_rtx=False, version=(8, 6, 2)))
+    monkeypatch.setattr(
+        "detbake.deploy.backends.tensorrt.build.load_tensorrt", lambda: SimpleNamespace(is_rtx=False, version=(8, 6, 2))
+    )
     with pytest.raises(InputError, match=r"10\.3 or later.*8\.6\.2"):
         installed_target()
 

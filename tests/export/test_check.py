@@ -5,10 +5,10 @@ import onnx_graphsurgeon as gs
 import pytest
 
 from detbake import CheckError, Detector, export_onnx
-from detbake.core.spec import NmsSettings
+from detbake.core.settings import NmsSettings
 from detbake.export import pipeline
-from detbake.export.check import probe_pictures
-from detbake.plugins.artifact import to_onnx
+from detbake.export.checks.stages import probe_pictures
+from detbake.graph.artifact import to_onnx
 from detbake.plugins.attach import attach_nms
 
 CONF = 0.999

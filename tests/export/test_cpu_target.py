@@ -10,11 +10,11 @@ import onnxruntime as ort
 import pytest
 
 from detbake import CheckError, Detector, InputError, export_onnx, validate
-from detbake.core.spec import THRESHOLD_NAME
+from detbake.core.settings import THRESHOLD_NAME
 from detbake.demo import CHECKPOINTS
 from detbake.export import pipeline
+from detbake.graph.artifact import read_artifact, to_onnx
 from detbake.images.scenes import make_scene
-from detbake.plugins.artifact import read_artifact, to_onnx
 from tests.support import seeded
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns
@@ -59,7 +59,7 @@ def test_other_options_work_and_validate(options, exported, shapes):
 
 
 def test_a_stream_on_several_workers_keeps_its_order(exported, shapes, monkeypatch):
-    monkeypatch.setattr("detbake.deploy.onnx_runner.usable_cores", lambda: 3)
+    monkeypatch.setattr("detbake.deploy.backends.onnxruntime.runner.usable_cores", lambda: 3)
     with Detector(exported(target="cpu")) as detector:
         pictures = sorted(shapes.iterdir())
         assert detector.runner.streaming().depth == 6
@@ -69,7 +69,7 @@ def test_a_stream_on_several_workers_keeps_its_order(exported, shapes, monkeypat
 
 
 def test_a_live_frame_is_answered_before_the_next_is_taken(exported, monkeypatch):
-    monkeypatch.setattr("detbake.deploy.onnx_runner.usable_cores", lambda: 3)
+    monkeypatch.setattr("detbake.deploy.backends.onnxruntime.runner.usable_cores", lambda: 3)
     taken = []
     next(Detector(exported(target="cpu")).stream((taken.append(n) or PICTURE for n in range(9)), "rgb"))
     assert taken == [0]

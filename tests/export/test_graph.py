@@ -10,7 +10,7 @@ from PIL import Image
 
 from detbake import Detector, InputError, export_onnx
 from detbake.demo import CHECKPOINTS
-from detbake.export.probe import with_outputs
+from detbake.export.checks.probe import with_outputs
 from detbake.images.reading import read_picture
 from detbake.images.scenes import make_scene
 from tests.support import seeded

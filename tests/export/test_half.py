@@ -6,13 +6,13 @@ import torch
 
 from detbake import Detector, build_engine, export_onnx
 from detbake.demo import CHECKPOINTS
-from detbake.export.half import plan_half, run_rounded
-from detbake.export.simulator import Simulator, execute
+from detbake.export.precision.half import plan_half, run_rounded
+from detbake.export.precision.simulator import Simulator, execute
 from detbake.export.tracing import trace_network
+from detbake.graph.artifact import read_artifact, to_onnx
+from detbake.graph.session import cpu_session
 from detbake.images.scenes import make_scene
 from detbake.models.loading import load_checkpoint
-from detbake.plugins.artifact import read_artifact, to_onnx
-from detbake.plugins.session import cpu_session
 from tests.support import seeded
 from tests.support.compare import assert_same, columns
 

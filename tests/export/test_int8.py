@@ -12,17 +12,17 @@ from PIL import Image
 
 from detbake import CheckError, Detector, InputError, export_onnx
 from detbake.demo import CHECKPOINTS
-from detbake.export.int8 import quantize, symmetric
-from detbake.export.int8.layout import count_boundaries, find_layers, scale_groups
-from detbake.export.int8.rounding import round_weights
-from detbake.export.int8.rules import check_quantization
-from detbake.export.int8.statistics import Statistics
-from detbake.export.photos import Photos
-from detbake.export.simulator import execute
+from detbake.evaluation.metrics.fidelity import measure_fidelity
+from detbake.export.precision.calibration_images import Photos
+from detbake.export.precision.int8 import quantize, symmetric
+from detbake.export.precision.int8.layout import count_boundaries, find_layers, scale_groups
+from detbake.export.precision.int8.rounding import round_weights
+from detbake.export.precision.int8.rules import check_quantization
+from detbake.export.precision.int8.statistics import Statistics
+from detbake.export.precision.simulator import execute
+from detbake.graph.artifact import read_artifact
+from detbake.graph.builder import Builder
 from detbake.images.scenes import make_scene
-from detbake.metrics.fidelity import measure_fidelity
-from detbake.plugins.artifact import read_artifact
-from detbake.plugins.builder import Builder
 from tests.support import seeded
 from tests.support.commands import run
 

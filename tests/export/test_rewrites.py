@@ -9,16 +9,16 @@ import pytest
 import torch
 from torch import nn
 
-from detbake.core.spec import PIXELS, Preprocess
-from detbake.export.rewrites import rewrite
-from detbake.export.rewrites.branches import merge_branches
-from detbake.export.rewrites.copies import convolve_before_upsampling, split_weights
-from detbake.export.rewrites.mish import vectorise_mish
-from detbake.export.rewrites.stem import fold_focus, fold_normalisation
+from detbake.core.settings import PIXELS, Preprocess
+from detbake.export.passes import rewrite
+from detbake.export.passes.branches import merge_branches
+from detbake.export.passes.copies import convolve_before_upsampling, split_weights
+from detbake.export.passes.mish import vectorise_mish
+from detbake.export.passes.stem import fold_focus, fold_normalisation
 from detbake.export.tracing import trace
-from detbake.images.prepare import normalise
-from detbake.models.layers import Wired, doubled, space_to_depth
-from detbake.plugins.artifact import read_artifact
+from detbake.graph.artifact import read_artifact
+from detbake.images.letterbox import normalise
+from detbake.models.layers.blocks import Wired, doubled, space_to_depth
 from tests.support.nms import run_graph
 
 PICTURES = np.random.default_rng(0).integers(0, 256, (2, 24, 40, 3), np.uint8)

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from detbake import CustomModel, Detector, Distances, Preprocess, export_onnx
-from detbake.export.rewrites.padding import make_padding_explicit
-from detbake.export.simulator import Simulator, execute
+from detbake.export.passes.padding import make_padding_explicit
+from detbake.export.precision.simulator import Simulator, execute
+from detbake.graph.artifact import OPSET, to_onnx
+from detbake.graph.session import cpu_session
 from detbake.images.scenes import make_scene
-from detbake.plugins.artifact import OPSET, to_onnx
-from detbake.plugins.session import cpu_session
 
 RANDOM = np.random.default_rng(0)
 PIXELS = RANDOM.standard_normal((1, 4, 9, 10), np.float32)

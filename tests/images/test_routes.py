@@ -12,7 +12,7 @@ from detbake.images.scenes import make_scene
 from detbake.images.sources import list_pictures
 from tests.support.commands import run_fresh
 from tests.support.compare import assert_same, columns
-from tests.support.pictures import write_twins
+from tests.support.images import write_twins
 
 
 @pytest.fixture(scope="module")

@@ -11,13 +11,13 @@ from train_demo import make_model
 
 from detbake import Detector, InputError, export_onnx, validate
 from detbake.demo import CHECKPOINTS
-from detbake.images.prepare import normalise
+from detbake.graph.artifact import read_artifact
+from detbake.images.letterbox import normalise
 from detbake.images.scenes import make_scene
 from detbake.models.loading import load_checkpoint
 from detbake.models.model import IMAGENET_MEAN, IMAGENET_STD
 from detbake.models.norm_statistics import doubts, measure_fit, settle_activation
 from detbake.models.overrides import ACTIVATIONS, Overrides
-from detbake.plugins.artifact import read_artifact
 from tests.support import seeded
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns

@@ -11,7 +11,7 @@ from torch import nn
 
 from detbake import AnchorBoxes, CenterSize, CustomModel, Detector, Distances, InputError, Preprocess, export_onnx
 from detbake.images.scenes import make_scene
-from detbake.models.layers import Wired
+from detbake.models.layers.blocks import Wired
 from detbake.models.loading import load_checkpoint
 from tests.support import recorded, seeded
 from tests.support.compare import assert_same, columns

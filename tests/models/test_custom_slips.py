@@ -12,7 +12,7 @@ from torchvision.ops import DeformConv2d
 
 from detbake import AnchorBoxes, CenterSize, CustomModel, DetbakeError, Distances, Preprocess, build_engine, export_onnx
 from detbake.images.scenes import make_scene
-from detbake.models.layers import Wired
+from detbake.models.layers.blocks import Wired
 from detbake.models.loading import load_checkpoint
 
 POINTS = torch.stack(torch.meshgrid(torch.arange(8.0), torch.arange(8.0), indexing="xy"))[None] + 0.5

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from detbake.models.codings import AnchorBoxes, CenterSize, Distances
-from detbake.models.decode import GridDecoder, unit_anchors
-from detbake.models.scores import CLASS
+from detbake.models.heads.codings import AnchorBoxes, CenterSize, Distances
+from detbake.models.heads.grid import GridDecoder, unit_anchors
+from detbake.models.heads.scores import CLASS
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torchvision.ops import batched_nms, box_convert
 
 from detbake import Detector, InputError, build_engine, export_onnx
 from detbake.images.scenes import make_scene
-from detbake.models.decode import GridDecoder
+from detbake.models.heads.grid import GridDecoder
 from detbake.models.loading import load_checkpoint
 from tests.support.compare import assert_same, columns
 

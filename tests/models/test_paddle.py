@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from detbake import InputError
+from detbake.models.formats.pdparams import read_pdparams
 from detbake.models.loading import load_checkpoint
-from detbake.models.pdparams import read_pdparams
 
 VALUES = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 

@@ -15,7 +15,7 @@ from train_demo import make_model
 
 from detbake import Detector, InputError, export_onnx
 from detbake.demo import CHECKPOINTS
-from detbake.images.prepare import normalise
+from detbake.images.letterbox import normalise
 from detbake.images.scenes import make_scene
 from detbake.models.loading import load_checkpoint
 from tests.support import seeded

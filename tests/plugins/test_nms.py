@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from detbake.core.errors import InputError
-from detbake.core.spec import NmsSettings
+from detbake.core.settings import NmsSettings
 from detbake.plugins.reference import efficient_nms, static_demand
 from detbake.plugins.static_form import DEPTH, ROOM
 from tests.support.nms import nms_graph, run_form

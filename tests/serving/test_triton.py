@@ -22,13 +22,13 @@ from tritonclient.grpc import model_config_pb2
 
 from detbake import DetbakeError, Detector, InputError, build_engine, package_triton
 from detbake.core.metadata import Metadata
+from detbake.graph.artifact import read_artifact
+from detbake.graph.session import cpu_session
 from detbake.images.sources import list_pictures
-from detbake.plugins.artifact import read_artifact
-from detbake.plugins.session import cpu_session
 from tests.support import seeded
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns
-from tests.support.pictures import write_twins
+from tests.support.images import write_twins
 
 NAMES = ('say "hi"\\', "猫 🐈", "two\nlines")
 MODELS = {

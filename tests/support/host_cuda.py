@@ -13,7 +13,7 @@ from collections import deque
 
 from cuda.bindings import driver
 
-from detbake.deploy.gpu import resize
+from detbake.deploy.backends.tensorrt.cuda import resize
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 
@@ -65,7 +65,7 @@ class HostCuda:
         self.objects, self.calls, self.memory_left, self.retained = {}, [], 2**32, 0
         self._folder, self._handles = folder, itertools.count(1000)
         self._lock, self._thread = threading.RLock(), threading.local()
-        monkeypatch.setattr("detbake.deploy.gpu.driver.load_bindings", lambda: self)
+        monkeypatch.setattr("detbake.deploy.backends.tensorrt.cuda.driver.load_bindings", lambda: self)
         monkeypatch.setattr(resize, "compile_kernel", self._compile)
 
     def _compile(self, source, capability):

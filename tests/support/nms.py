@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from detbake.plugins.artifact import to_onnx
+from detbake.graph.artifact import to_onnx
+from detbake.graph.session import cpu_session
 from detbake.plugins.attach import attach_nms
-from detbake.plugins.session import cpu_session
 
 
 def nms_graph(form, settings, cells, classes, **options):

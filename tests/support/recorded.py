@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from detbake.images.scenes import make_scene
-from detbake.models.darknet import Description
+from detbake.models.families.darknet import Description
 from detbake.models.loading import load_checkpoint
 
 FOLDER = Path(__file__).parents[1] / "models/recorded"

@@ -12,11 +12,11 @@ from PIL import Image
 
 from detbake import CustomModel, Detector, Distances, Preprocess, build_engine, export_onnx, validate
 from detbake.demo import CHECKPOINTS
-from detbake.deploy.gpu.driver import find_gpu
+from detbake.deploy.backends.tensorrt.cuda.driver import find_gpu
 from detbake.export.pipeline import float_graph
-from detbake.models.layers import Wired
+from detbake.graph.artifact import read_artifact, to_onnx
+from detbake.models.layers.blocks import Wired
 from detbake.models.loading import load_checkpoint
-from detbake.plugins.artifact import read_artifact, to_onnx
 from detbake.plugins.attach import attach_nms
 from detbake.plugins.static_form import DEPTH
 from tests.support.commands import run

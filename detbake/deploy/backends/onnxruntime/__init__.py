@@ -1,0 +1,1 @@
+"""Running an ONNX file on onnxruntime."""

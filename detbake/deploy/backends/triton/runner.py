@@ -1,0 +1,96 @@
+"""A model that Triton serves, as a runner. The server does all the work, so `prepare` is the whole request."""
+
+import importlib
+import re
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from detbake.core.errors import DetbakeError, InputError
+from detbake.core.geometry import Placement
+from detbake.core.metadata import METADATA_KEY, Metadata
+from detbake.core.settings import SERVED_INPUT, SERVED_OUTPUTS, Color
+from detbake.deploy.runner import Prepared, Request
+from detbake.images.reading import Picture, encode
+from detbake.plugins.reference import NmsOutputs
+
+_ADDRESS = re.compile(r"(http|grpc)(s?)://([^/@]+)/(?:v2/models/)?([\w.-]+)/?")
+_TIMEOUT = 60
+_BAD_INPUT = ("400", "StatusCode.INVALID_ARGUMENT")
+
+
+class TritonRunner:
+    batch_size = 1
+    depth = 8
+
+    def __init__(self, address: str, request: Request) -> None:
+        if not (match := _ADDRESS.fullmatch(address)):
+            raise InputError(
+                "a served model's address is http://HOST:PORT/NAME or grpc://HOST:PORT/NAME, or https or grpcs"
+            )
+        self._address = address
+        protocol, self._is_secure, self._server, self._model = match.groups()
+        try:
+            self._api: Any = importlib.import_module(f"tritonclient.{protocol}")
+        except (ImportError, RuntimeError) as error:
+            raise DetbakeError('a served model needs Triton\'s client: pip install "detbake[triton]"') from error
+        self.description, self._is_grpc, self._is_closed = f"Triton at {address}", protocol == "grpc", False
+        self._own = threading.local()  # the HTTP client cannot be shared between threads
+        if self._is_grpc:
+            config = self._ask("get_model_config", as_json=True)["config"]
+        else:
+            config = self._ask("get_model_config")
+        if METADATA_KEY not in config.get("parameters", {}):
+            raise InputError(f"{address} is not a pipeline that `detbake package` wrote")
+        self.metadata = Metadata.from_json(config["parameters"][METADATA_KEY]["string_value"], address)
+        if request.size or request.batch or request.settle(self.metadata) != (self.metadata, None):
+            raise InputError(
+                f"the server fixes the size, the batch and NMS ({self.metadata.nms.describe()}); only conf may rise"
+            )
+
+    def prepare(self, picture: Picture, color: Color | None) -> Prepared:
+        encoded, tensor = encode(picture, color), self._api.InferInput(SERVED_INPUT, [1, 1], "BYTES")
+        tensor.set_data_from_numpy(np.array([[encoded.data]], object))
+        try:
+            result = self._ask("infer", [tensor])
+        except InputError as error:
+            raise InputError(f"cannot decode {encoded.source}: {error}") from error
+        *outputs, _, size = map(result.as_numpy, SERVED_OUTPUTS)
+        height, width = size[0].tolist()
+        return Prepared(tuple(outputs), Placement((height, width), (height, width), 0, 0, (1, 1), (0, 0)))
+
+    def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
+        return lambda: batch[0].payload
+
+    @property
+    def survives_fork(self) -> bool:
+        """gRPC's own threads do not."""
+        return not self._is_grpc
+
+    def reopened(self, conf: float) -> "TritonRunner":
+        """The same served model, on connections of its own."""
+        return TritonRunner(self._address, Request(conf))
+
+    def streaming(self) -> "TritonRunner":
+        return self
+
+    def close(self) -> None:
+        self._is_closed, self._own = True, threading.local()
+
+    def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
+        if self._is_closed:
+            raise DetbakeError("this Detector is closed")
+        try:
+            if not hasattr(self._own, "client"):
+                limits = {} if self._is_grpc else {"connection_timeout": _TIMEOUT, "network_timeout": _TIMEOUT}
+                self._own.client = self._api.InferenceServerClient(self._server, ssl=bool(self._is_secure), **limits)
+            options |= {"client_timeout": _TIMEOUT} if self._is_grpc else {}
+            return getattr(self._own.client, method)(self._model, *arguments, **options)
+        except self._api.InferenceServerException as error:
+            if error.status() in _BAD_INPUT and error.message().startswith("picture "):
+                raise InputError(error.message()) from error
+            raise DetbakeError(f"{self.description} failed: {error.message()}") from error
+        except Exception as error:  # sockets, TLS and the HTTP parser raise unrelated types
+            raise DetbakeError(f"cannot reach {self.description}: {error}") from error

@@ -1,0 +1,1 @@
+"""Measuring an artifact's accuracy and speed."""

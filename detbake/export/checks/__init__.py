@@ -1,0 +1,1 @@
+"""The checks that every export passes before it is written."""

@@ -1,0 +1,1 @@
+"""Lowering a network to FP16 or INT8."""

@@ -1,0 +1,155 @@
+"""Writing FP16 into a network graph, around the tensors that would not survive it."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import torch
+from torch import Tensor
+
+from detbake.export.passes.units import has_fixed_weights
+from detbake.export.precision.simulator import Simulator, execute, is_opaque, operands_of
+from detbake.graph.builder import Builder
+
+_LARGEST_SAFE = float(np.finfo(np.float16).max) / 8
+"""The margin is for pictures that drive a tensor harder than the measured ones did."""
+_SMALLEST_SAFE = float(np.finfo(np.float16).smallest_normal) * 16
+"""A tensor whose peak is below this has most of its values among the subnormals."""
+_FLOAT32_OPERANDS = {"Resize": (1, 2)}
+"""Operands whose type ONNX fixes."""
+
+
+def value_nodes(graph: gs.Graph) -> list[gs.Node]:
+    """The nodes that compute on pixel values, as opposed to shapes."""
+    carrying, nodes = {graph.inputs[0].name}, []
+    for node in graph.nodes:
+        if node.op != "Shape" and any(tensor.name in carrying for tensor in operands_of(node)):
+            nodes.append(node)
+            carrying.update(tensor.name for tensor in node.outputs)
+    return nodes
+
+
+@dataclass(frozen=True)
+class HalfPlan:
+    keep_float32: frozenset[str]
+    """The `fragile` nodes, those of a kind that FP16 is too coarse for, and those that cannot be simulated."""
+    fragile: frozenset[str]
+    """The nodes that read or write a tensor outside FP16's range."""
+    input_means: Mapping[str, np.ndarray]
+    """For each convolution, float32 [input channels]."""
+
+
+@torch.no_grad()
+def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
+    """Measure the FP32 graph on float32 `inputs` [1, 3, H, W].
+
+    onnxruntime's CPU provider runs FP16 convolutions in FP32, so running the converted graph would show no overflow.
+    """
+    convs = [node for node in graph.nodes if has_fixed_weights(node)]
+    sums = {conv.name: np.zeros(conv.inputs[1].shape[1] * conv.attrs.get("group", 1), np.float32) for conv in convs}
+    peaks: dict[str, float] = {}
+    opaque: set[str] = set()
+
+    def measure(node: gs.Node, operands: list[Any]) -> list[Tensor]:
+        results = execute(node, operands)
+        if is_opaque(node, operands):
+            # A branch reads its outer tensors by name, where no cast can be put, so their makers stay in FP32 too.
+            outer = {tensor.name for tensor in operands_of(node)[len(node.inputs) :]}
+            opaque.update([node.name], (n.name for n in graph.nodes if outer.intersection(t.name for t in n.outputs)))
+        if node.name in sums:
+            sums[node.name] += operands[0].mean((0, 2, 3)).cpu().numpy()
+        for tensor, result in zip(node.outputs, results, strict=True):
+            if result.is_floating_point() and result.numel():
+                peaks[tensor.name] = max(peaks.get(tensor.name, 0), -float(result.amin()), float(result.amax()))
+        return results
+
+    simulator = Simulator(graph)
+    count = 0
+    for pixels in inputs:
+        simulator.run(pixels, measure)
+        count += 1
+
+    def is_fragile(tensor: gs.Tensor, is_weight: bool) -> bool:
+        if isinstance(tensor, gs.Constant):
+            peak = float(np.abs(tensor.values).max(initial=0)) if tensor.dtype == np.float32 else 0
+            return peak > _LARGEST_SAFE or (is_weight and 0 < peak < _SMALLEST_SAFE)
+        peak = peaks.get(tensor.name, 0)
+        return peak > _LARGEST_SAFE or 0 < peak < _SMALLEST_SAFE
+
+    fragile = frozenset(
+        node.name
+        for node in value_nodes(graph)
+        if any(is_fragile(tensor, index == 1) for index, tensor in enumerate([*node.inputs, *node.outputs]))
+    )
+    means = {name: total / count for name, total in sums.items()}
+    return HalfPlan(fragile | _sensitive_nodes(graph) | opaque, fragile, means)
+
+
+def _sensitive_nodes(graph: gs.Graph) -> frozenset[str]:
+    """Norms that sum squares, and deformable convolutions' sampling with the arithmetic on its coordinates."""
+    names = {node.name for node in graph.nodes if node.op in ("ReduceL2", "GridSample")}
+    waiting = [node.inputs[1] for node in graph.nodes if node.op == "GridSample"]
+    while waiting:
+        for maker in waiting.pop().inputs:
+            if maker.op not in ("Conv", "Shape") and maker.name not in names:
+                names.add(maker.name)
+                waiting += maker.inputs
+    return frozenset(names)
+
+
+@torch.no_grad()
+def run_rounded(graph: gs.Graph, keep_float32: Collection[str], pixels: np.ndarray) -> list[np.ndarray]:
+    """The heads of the FP32 `graph` as a GPU would give them in FP16: sums in FP32, everything stored rounded."""
+    rounding = {node.name for node in value_nodes(graph)} - set(keep_float32)
+
+    def rounded(values: Iterable[Any]) -> list[Any]:
+        return [v.half().float() if v is not None and v.is_floating_point() else v for v in values]
+
+    def visit(node: gs.Node, operands: list[Any]) -> list[Tensor]:
+        return rounded(execute(node, rounded(operands))) if node.name in rounding else execute(node, operands)
+
+    return [head.cpu().numpy() for head in Simulator(graph).run(pixels, visit)]
+
+
+def to_half(graph: gs.Graph, plan: HalfPlan) -> gs.Graph:
+    """A copy that computes in FP16 wherever the plan allows. Its input and outputs stay FP32."""
+    graph = graph.copy()
+    b = Builder(graph, "half")
+    converted: dict[tuple[str, type], gs.Tensor] = {}
+
+    def as_type(tensor: gs.Tensor, dtype: type) -> gs.Tensor:
+        if tensor.dtype not in (np.float16, np.float32) or tensor.dtype == dtype:
+            return tensor
+        if (tensor.name, dtype) not in converted:
+            is_constant = isinstance(tensor, gs.Constant)
+            converted[tensor.name, dtype] = (
+                gs.Constant(f"{tensor.name}.half", tensor.values.astype(dtype))
+                if is_constant
+                else b.cast(tensor, dtype)
+            )
+        return converted[tensor.name, dtype]
+
+    for node in value_nodes(graph):
+        dtype = np.float32 if node.name in plan.keep_float32 else np.float16
+        if dtype == np.float16 and node.name in plan.input_means and len(node.inputs) > 2:
+            node.inputs[2] = gs.Constant(f"{node.name}.bias", _corrected_bias(node, plan.input_means[node.name]))
+        fixed = _FLOAT32_OPERANDS.get(node.op, ())
+        node.inputs = [tensor if index in fixed else as_type(tensor, dtype) for index, tensor in enumerate(node.inputs)]
+        for output in node.outputs:
+            if output.dtype == np.float32 and node.op != "Cast":
+                output.dtype = np.dtype(dtype)
+
+    for index, head in enumerate(graph.outputs):
+        if head.dtype == np.float16:
+            graph.outputs[index] = wide = as_type(head, np.float32)
+            wide.name, head.name = head.name, f"{head.name}.half"
+    return graph.cleanup().toposort()
+
+
+def _corrected_bias(conv: gs.Node, input_means: np.ndarray) -> np.ndarray:
+    """With the mean effect of rounding the weights taken out, which is a fifth of FP16's error in the scores."""
+    groups, weights = conv.attrs.get("group", 1), conv.inputs[1].values
+    lost = (weights - weights.astype(np.float16)).sum((2, 3)).reshape(groups, -1, weights.shape[1])
+    return conv.inputs[2].values + (lost @ input_means.reshape(groups, -1, 1)).ravel()

@@ -1,0 +1,84 @@
+"""Comparing a quantized network with its FP32 self on photos. onnxruntime runs both.
+
+For TensorRT it executes Q/DQ as written, and for the CPU with the integer kernels that will be deployed.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import torch
+from torch import Tensor
+
+from detbake.core.detections import Detections
+from detbake.core.metadata import Metadata
+from detbake.core.settings import PIXELS
+from detbake.evaluation.metrics.fidelity import FLOOR
+from detbake.export.precision.calibration_images import Photos
+from detbake.graph.artifact import to_onnx
+from detbake.graph.builder import Builder
+from detbake.graph.session import open_session
+from detbake.images.letterbox import normalise
+from detbake.models.heads.grid import Decoder
+from detbake.plugins.reference import efficient_nms
+
+_MOST_SHIFT = 0.5
+"""In logits. A larger loss of confidence is damage, which the gates should see."""
+
+
+class Network:
+    def __init__(self, graph: gs.Graph, decoder: Decoder, metadata: Metadata) -> None:
+        self._session, _ = open_session(to_onnx(graph, metadata).SerializeToString(), "auto")
+        self.decoder = decoder
+
+    def heads(self, pixels: np.ndarray) -> list[Tensor]:
+        return [torch.from_numpy(head) for head in self._session.run(None, {PIXELS: pixels})]
+
+    def detect(self, photos: Photos, title: str) -> list[Detections]:
+        """With the export's own NMS, but down to the lowest scores."""
+        metadata, results = photos.metadata, []
+        for canvas, at in photos.canvases(title):
+            heads = self.heads(normalise(canvas[None], metadata.preprocess))
+            boxes, scores = self.decoder.decode_best(
+                heads, canvas.shape[:2], metadata.nms.candidate_cap(), any_size=False
+            )
+            outputs = efficient_nms(
+                boxes.numpy(), scores.numpy(), replace(metadata.nms, conf=FLOOR), metadata.nms.candidate_cap()
+            )
+            results.append(Detections.from_outputs(outputs, 0, at, metadata.class_names))
+        return results
+
+
+def confidence_shift(reference: Network, quantized: Network, photos: Photos) -> float:
+    """What to add to every score logit so that scores keep their level.
+
+    Rounding noise makes a network a little less sure of everything, which no single layer's mean error shows.
+    """
+    decoder, probe = reference.decoder, 0.1
+    lost, regained = 0.0, 1.0
+    for pixels in photos.inputs("Levelling scores"):
+        heads, size = quantized.heads(pixels), pixels.shape[2:]
+        raised = [
+            head + probe * (name in decoder.score_heads) for name, head in zip(decoder.head_names, heads, strict=True)
+        ]
+        expected, got, higher = (decoder.decode_all(h, size)[1] for h in (reference.heads(pixels), heads, raised))
+        matters = expected + got > 0.3  # chosen by both sides alike, or regression to the mean would pass for drift
+        lost += float((expected[matters] - got[matters]).sum())
+        regained += float((higher[matters] - got[matters]).sum()) / probe
+    return float(np.clip(lost / regained, -_MOST_SHIFT, _MOST_SHIFT))
+
+
+def shift_heads(graph: gs.Graph, names: Collection[str], shift: float) -> None:
+    """Add `shift` to the named outputs, through the bias of the convolution that makes each where there is one."""
+    b = Builder(graph, "level")
+    for index, head in enumerate(graph.outputs):
+        if head.name not in names:
+            continue
+        maker = head.inputs[0]
+        maker = maker.inputs[0].inputs[0] if maker.op == "Cast" else maker
+        if maker.op == "Conv" and len(maker.inputs) > 2 and isinstance(maker.inputs[2], gs.Constant):
+            maker.inputs[2] = gs.Constant(f"{head.name}.levelled_bias", maker.inputs[2].values + shift)
+        else:
+            graph.outputs[index] = shifted = b.op("Add", head, shift)
+            shifted.name, shifted.dtype, head.name = head.name, head.dtype, f"{head.name}.unlevelled"

@@ -1,0 +1,68 @@
+"""INT8 for TensorRT: symmetric Q/DQ before each convolution, in a network that is otherwise FP16."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from detbake.export.precision.half import HalfPlan, to_half
+from detbake.export.precision.int8.calibration import Calibration
+from detbake.export.precision.int8.layout import Layer, find_layers
+from detbake.export.precision.int8.scales import Scaling, choose_scalings
+from detbake.export.precision.int8.statistics import Statistics
+from detbake.graph.builder import Builder
+
+
+@dataclass(frozen=True)
+class TensorRtScheme:
+    network: gs.Graph
+    half: HalfPlan
+    elsewhere = ()
+
+    def statistics(self) -> Statistics:
+        return Statistics()
+
+    def layers(self) -> list[Layer]:
+        return find_layers(self.network)
+
+    def in_float(self, calibration: Calibration) -> set[str]:
+        return set()
+
+    def scalings(self, layers: Sequence[Layer], statistics: Statistics) -> dict[str, Scaling]:
+        return choose_scalings(self.network, layers, statistics)
+
+    def rewrite(self, calibration: Calibration, in_float: Collection[str]) -> gs.Graph:
+        return _to_int8(self.network, calibration, in_float, self.half)
+
+
+def _to_int8(network: gs.Graph, calibration: Calibration, in_float: Collection[str], half: HalfPlan) -> gs.Graph:
+    """A copy of the FP32 `network` in which every layer but those `in_float` is INT8, and the rest FP16."""
+    graph = to_half(network, half)
+    b, nodes = Builder(graph, "int8"), {node.name: node for node in graph.nodes}
+    quantized: dict[str, gs.Tensor] = {}
+    for layer in calibration.layers:
+        if layer.name in in_float:
+            continue
+        for reader, index in layer.reads:
+            node = nodes[reader.name]
+            source = node.inputs[index]
+            if source.name not in quantized:  # one pair serves all readers, so the tensor is written once, in INT8
+                quantized[source.name] = _quantize(b, source, calibration.scalings[reader.inputs[index].name])
+            node.inputs[index] = quantized[source.name]
+
+        conv, weights = nodes[layer.name], calibration.weights[layer.name]
+        dtype = conv.inputs[1].dtype  # FP32 where FP16 would overflow
+        steps = weights.steps.numpy().astype(dtype)
+        weight = b.op("DequantizeLinear", weights.values.numpy(), steps, np.zeros(len(steps), np.int8), axis=0)
+        bias = layer.conv.inputs[2].values if len(layer.conv.inputs) > 2 else 0
+        corrected = (bias - calibration.mean_errors[layer.name].numpy()).astype(dtype)
+        conv.inputs = [conv.inputs[0], weight, gs.Constant(f"{layer.name}.corrected_bias", corrected)]
+    return graph.cleanup().toposort()
+
+
+def _quantize(b: Builder, tensor: gs.Tensor, scaling: Scaling) -> gs.Tensor:
+    step, zero = np.array(scaling.step, tensor.dtype), np.int8(0)
+    if scaling.gains is not None:
+        tensor = b.op("Mul", tensor, scaling.gains.numpy().astype(step.dtype).reshape(1, -1, 1, 1))
+    return b.op("DequantizeLinear", b.op("QuantizeLinear", tensor, step, zero), step, zero)

@@ -1,0 +1,72 @@
+"""Lowering a network graph to the precision that was asked for."""
+
+import itertools
+import logging
+from dataclasses import replace
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from detbake.core.errors import CheckError
+from detbake.core.metadata import Metadata, Quantization
+from detbake.core.settings import PIXELS, Int8Budget
+from detbake.export.assembly import selects_by_score
+from detbake.export.checks.stages import check_heads, probe_pictures
+from detbake.export.passes.sparse import sparse_units
+from detbake.export.precision.calibration_images import Photos
+from detbake.export.precision.half import HalfPlan, plan_half, run_rounded, to_half, value_nodes
+from detbake.export.precision.int8.quantize import quantize
+from detbake.export.precision.int8.symmetric import TensorRtScheme
+from detbake.export.precision.int8.unsigned import CpuScheme
+from detbake.export.tracing import network_rule
+from detbake.graph.artifact import to_onnx
+from detbake.graph.session import cpu_session
+from detbake.images.letterbox import normalise
+from detbake.models.model import Model
+
+log = logging.getLogger(__name__)
+
+_PHOTOS_FOR_RANGES = 32
+
+
+def lower_precision(
+    network: gs.Graph, model: Model, metadata: Metadata, photos: Photos | None, budget: Int8Budget
+) -> tuple[gs.Graph, Quantization | None]:
+    if metadata.precision == "fp32":
+        return network, None
+    probe, rule = probe_pictures(metadata.size, 1), network_rule(metadata)
+    pixels = normalise(probe, metadata.preprocess)
+    # Checked now, while the tolerance is tight: later, a tracing fault could hide in the rounding.
+    heads = cpu_session(to_onnx(network).SerializeToString()).run(None, {PIXELS: normalise(probe, rule)})
+    check_heads(heads, model, pixels, "fp32")
+    if metadata.target == "cpu":
+        assert photos is not None
+        units = sparse_units(network, model.grid).values() if selects_by_score(model, metadata) else ()
+        scheme = CpuScheme(network, {unit.conv.name for unit, _, _ in units})
+        return quantize(scheme, model.decoder, replace(photos, metadata=replace(metadata, preprocess=rule)), budget)
+    half = _plan_half(network, metadata, photos)
+    check_heads(run_rounded(network, half.keep_float32, pixels), model, pixels, "fp16")
+    if metadata.precision == "fp16":
+        return to_half(network, half), None
+    assert photos is not None
+    return quantize(TensorRtScheme(network, half), model.decoder, photos, budget)
+
+
+def _plan_half(network: gs.Graph, metadata: Metadata, photos: Photos | None) -> HalfPlan:
+    scenes = probe_pictures(metadata.size, 4)[:, None]
+    # Full contrast at a fine and a coarse grain drives most filters harder than a photo does.
+    noise = np.random.default_rng(0).integers(0, 2, scenes.shape[1:], np.uint8) * 255
+    blocks = noise[:, ::8, ::8].repeat(8, axis=1).repeat(8, axis=2)[:, : metadata.size[0], : metadata.size[1]]
+    generated = (normalise(picture, metadata.preprocess) for picture in (*scenes, noise, blocks))
+    real = photos.at_most(_PHOTOS_FOR_RANGES).inputs("Looking for overflow") if photos else ()
+    plan = plan_half(network, itertools.chain(generated, real))
+    fragile = plan.fragile
+    convs = [node.name for node in value_nodes(network) if node.op == "Conv"]
+    if fragile.issuperset(convs):
+        raise CheckError("every convolution of this network leaves FP16's range; export in fp32")
+    if fragile:
+        names = [node.name for node in network.nodes if node.name in fragile]
+        log.warning(
+            "%d nodes would leave FP16's range and stay in FP32, from %s to %s", len(names), names[0], names[-1]
+        )
+    return plan

@@ -1,0 +1,1 @@
+"""Reading, building and writing ONNX graphs, and running them on onnxruntime."""

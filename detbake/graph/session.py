@@ -1,0 +1,138 @@
+"""onnxruntime sessions that compute what the graph says."""
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from detbake.core.errors import DetbakeError
+from detbake.core.resources import has_nvidia_driver, usable_cores
+from detbake.core.settings import Device
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL_ONLY = 4
+_VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
+_PRODUCT = Path(__file__).with_name("integer_product.onnx")
+"""One MatMulInteger of uint8 `a` and int8 `b`, both [16, 16]. It is a file because onnx may not be installed."""
+_CPU_MARK = b'"target": "cpu"'
+"""In the metadata, which onnxruntime shows only after the options that depend on it have been set."""
+
+if os.environ["ORT_DISABLE_TELEMETRY"] == "1":  # for a program that started onnxruntime before it imported detbake
+    ort.disable_telemetry_events()
+
+
+def open_session(model: bytes, device: Device, threads: int | None = None) -> tuple[ort.InferenceSession, str]:
+    """The session, and where it runs. "auto" takes CUDA where it works, and says why not where it does not."""
+    name, reason = f"onnxruntime {ort.__version__}", ""
+    if device == "cuda" or (device == "auto" and not is_for_cpu(model)):
+        try:
+            return cuda_session(model), f"{name} on CUDA"
+        except RuntimeError as error:
+            if device == "cuda":
+                raise DetbakeError(f"cannot run on CUDA: {error}") from error
+            reason = f" ({error})"
+    return cpu_session(model, threads), f"{name} on the CPU{reason}"
+
+
+def runs_on_cpu(session: ort.InferenceSession) -> bool:
+    return _CUDA not in session.get_providers()
+
+
+def is_for_cpu(model: bytes) -> bool:
+    return model.rfind(_CPU_MARK) >= 0
+
+
+def cpu_session(model: bytes, threads: int | None = None) -> ort.InferenceSession:
+    options = _options(threads, literal=not is_for_cpu(model))
+    if is_for_cpu(model) and b"QuantizeLinear" in model and _saturates():
+        options.add_session_config_entry("session.x64quantprecision", "1")  # exact, but slower
+    return _create(model, options, [_CPU])
+
+
+def _create(model: bytes, options: ort.SessionOptions, providers: list[Any]) -> ort.InferenceSession:
+    if _VERSION < (1, 30) and not is_for_cpu(model) and b"QuantizeLinear" in model:
+        model = _quantizing_in_fp32(model)
+    # Before 1.32 it moves zero padding into a MaxPool, where padding means minus infinity.
+    disabled = ["Pad_Fusion"] if _VERSION < (1, 32) else []
+    # With its fallback, a session whose CUDA run fails would print to standard output and carry on on the CPU.
+    return ort.InferenceSession(model, options, providers, disabled_optimizers=disabled, enable_fallback=0)
+
+
+def _quantizing_in_fp32(model: bytes) -> bytes:
+    """Before 1.30, the CPU's QuantizeLinear cuts FP16 values off in place of rounding them, which ruins INT8."""
+    import onnx
+
+    parsed = onnx.load_from_string(model)
+    for index, node in reversed(list(enumerate(parsed.graph.node))):
+        for place in (0, 1) if node.op_type == "QuantizeLinear" else ():
+            cast = onnx.helper.make_node(
+                "Cast", [node.input[place]], [f"{node.output[0]}.wide{place}"], to=onnx.TensorProto.FLOAT
+            )
+            node.input[place] = cast.output[0]
+            parsed.graph.node.insert(index, cast)
+    return parsed.SerializeToString()
+
+
+@cache
+def _saturates() -> bool:
+    """Whether this CPU's uint8 by int8 products overflow 16 bits on the way, as they do on x86 without VNNI."""
+    feed = {"a": np.full((16, 16), 255, np.uint8), "b": np.full((16, 16), 127, np.int8)}
+    return bool(cpu_session(_PRODUCT.read_bytes(), 1).run(None, feed)[0].min() != 16 * 255 * 127)
+
+
+def cuda_session(model: bytes, profile_prefix: str = "") -> ort.InferenceSession:
+    """Raises RuntimeError, with the reason, where the CUDA provider does not work."""
+    if _CUDA not in ort.get_available_providers():
+        raise RuntimeError("this onnxruntime was built without CUDA")
+    if not has_nvidia_driver():
+        raise RuntimeError("no NVIDIA driver")
+    options = _options()
+    options.enable_profiling, options.profile_file_prefix = bool(profile_prefix), profile_prefix
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # onnxruntime prints its advice among our results
+            ort.preload_dlls()
+            # TF32 is on by default, and would quietly cut FP32 to ten bits of mantissa.
+            session = _create(model, options, [(_CUDA, {"use_tf32": 0}), _CPU])
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise RuntimeError(f"the CUDA provider failed: {error}") from error
+    if _CUDA not in session.get_providers():
+        raise RuntimeError("the CUDA provider could not load its CUDA and cuDNN libraries, or found no GPU")
+    return session
+
+
+def cpu_fallbacks(model: bytes, feed: Mapping[str, np.ndarray]) -> Counter[str]:
+    """The operators that the CUDA provider leaves to the CPU, from the profile of one run."""
+    with tempfile.TemporaryDirectory(prefix="detbake-") as folder:
+        session = cuda_session(model, str(Path(folder, "profile")))
+        try:
+            session.run(None, feed)
+        except Exception as error:  # cuDNN is loaded only by the first run
+            raise RuntimeError(f"the CUDA provider failed: {error}") from error
+        return nodes_on_cpu(Path(session.end_profiling()))
+
+
+def nodes_on_cpu(profile: Path) -> Counter[str]:
+    details = (event.get("args", {}) for event in json.loads(profile.read_bytes()))
+    return Counter(detail["op_name"] for detail in details if detail.get("provider") == _CPU)
+
+
+def _options(threads: int | None = None, literal: bool = True) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY  # every error also arrives as an exception
+    options.intra_op_num_threads = threads or usable_cores()
+    if literal:  # execute Q/DQ as written, since the integer kernels round differently from TensorRT's
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+    # A model that comes as bytes could otherwise read its weights from any file below the working folder.
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
+    # Between runs, spinning threads would take the cores that decode the next image.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options

@@ -1,0 +1,1 @@
+"""Other tools' ONNX exports of known families."""

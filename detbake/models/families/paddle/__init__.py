@@ -1,0 +1,1 @@
+"""PaddleDetection's PP-YOLO and PP-YOLOE."""

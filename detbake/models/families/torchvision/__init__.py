@@ -1,0 +1,1 @@
+"""torchvision's RetinaNet, FCOS, SSD and SSDlite."""

@@ -1,0 +1,1 @@
+"""Reading checkpoint files without running their code: pickles, Paddle, Darknet, ONNX and hubs."""

@@ -1,0 +1,1 @@
+"""Decoders, box codings and score rules: from raw heads to candidates."""

@@ -1,0 +1,1 @@
+"""Blocks, backbones and necks, and loading weights into them."""
