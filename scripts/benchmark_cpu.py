@@ -51,7 +51,7 @@ def ours(artifact: Path) -> peers.Pipeline:
     detectors = {conf: detbake.Detector(artifact, conf=conf, device="cpu") for conf in (0.25, 0.001)}
 
     def detect(source: Path, conf: float) -> list[peers.Rows]:
-        results = detectors[conf].stream(peers.photos_in(source)) if source.is_dir() else [detectors[conf](source)]
+        results = detectors[conf].stream(peers.images_in(source)) if source.is_dir() else [detectors[conf](source)]
         return [np.column_stack([found.boxes, found.scores, found.class_ids]) for found in results]
 
     return detect
@@ -73,48 +73,48 @@ def _export(name: str, data: Path, folder: Path) -> tuple[Path, Callable[[Path],
     return file, ours
 
 
-def _start(artifact: Path, load: Callable[[Path], peers.Pipeline], photo: Path) -> None:
+def _start(artifact: Path, load: Callable[[Path], peers.Pipeline], image: Path) -> None:
     global _pipeline
     _pipeline = load(artifact)
-    list(_pipeline(photo, 0.25))
+    list(_pipeline(image, 0.25))
 
 
 def _milliseconds(measure: str, folder: Path) -> float:
-    """For one photo: the mean of a stream, or the median of single calls."""
+    """For one image: the mean of a stream, or the median of single calls."""
 
     def timed(source: Path) -> float:
         start = time.perf_counter()
         list(_pipeline(source, 0.25))
         return 1000 * (time.perf_counter() - start)
 
-    photos = peers.photos_in(folder)
-    return timed(folder) / len(photos) if measure == "throughput" else statistics.median(map(timed, photos[::3]))
+    images = peers.images_in(folder)
+    return timed(folder) / len(images) if measure == "throughput" else statistics.median(map(timed, images[::3]))
 
 
 def _map(data: Path) -> float:
-    photos = peers.photos_in(data / "coco/val")
+    images = peers.images_in(data / "coco/val")
     found = [
-        detbake.Detections(rows[:, :4], rows[:, 4], rows[:, 5].astype(int), [], 0, 0, str(photo))
-        for photo, rows in zip(photos, _pipeline(data / "coco/val", 0.001), strict=True)
+        detbake.Detections(rows[:, :4], rows[:, 4], rows[:, 5].astype(int), [], 0, 0, str(image))
+        for image, rows in zip(images, _pipeline(data / "coco/val", 0.001), strict=True)
     ]
     return coco_map(found, data)
 
 
-def _whole_processes(files: dict[str, Path], photo: Path, turns: int) -> None:
+def _whole_processes(files: dict[str, Path], image: Path, turns: int) -> None:
     yolo = [sys.executable, "-c", "from ultralytics.cfg import entrypoint; entrypoint()"]
     commands = {
         "`yolo predict`, ONNX": [
             *yolo,
             "predict",
             f"model={files['Ultralytics ONNX']}",
-            f"source={photo}",
+            f"source={image}",
             "save=False",
         ],
-        "`detbake predict`": [*DETBAKE, "predict", files["yolo11n cpu fp32"], photo],
+        "`detbake predict`": [*DETBAKE, "predict", files["yolo11n cpu fp32"], image],
     }
     runs = np.median([[run_timed(command) for command in commands.values()] for _ in range(turns)], axis=0)
     print()
-    print_header("One photo, whole process", "Time", "Peak memory")
+    print_header("One image, whole process", "Time", "Peak memory")
     for title, (seconds, memory) in zip(commands, runs, strict=True):
         print_row(title, f"{seconds:.2f} s", f"{memory:.2f} GB")
     shares = zip(runs[1] / runs[0], (1 / 3, 1 / 2), strict=True)
@@ -126,12 +126,12 @@ def _whole_processes(files: dict[str, Path], photo: Path, turns: int) -> None:
 def main(data: Path, work: Path, turns: int) -> None:
     print_machine("onnxruntime-gpu", "ultralytics", "openvino")
     process, val = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn")), data / "coco/val"
-    photo, files, workers = peers.photos_in(val)[0], {}, {}
+    image, files, workers = peers.images_in(val)[0], {}, {}
     for name in dict.fromkeys(name for target in TARGETS for name in target[1:3]):
         with process(initializer=_quieten) as exporter:
             files[name], load = exporter.submit(_export, name, data, work / name.replace(" ", "-")).result()
         workers[name] = process(initializer=_quieten)
-        workers[name].submit(_start, files[name], load, photo).result()
+        workers[name].submit(_start, files[name], load, image).result()
 
     def timed(measure: str, name: str) -> float:
         time.sleep(0.1)  # until the last one's threads have stopped spinning
@@ -158,7 +158,7 @@ def main(data: Path, work: Path, turns: int) -> None:
     own_nodes, peer_nodes = (len(model.graph.node) for model in models)
     inside = sum(node.op_type != "Constant" for node in models[0].functions[0].node)
     print(f"\nNodes: {own_nodes} against {peer_nodes}. One of ours is NMS, whose function holds {inside} operators")
-    _whole_processes(files, photo, turns)
+    _whole_processes(files, image, turns)
 
 
 def _quieten() -> None:

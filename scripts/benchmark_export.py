@@ -22,8 +22,8 @@ def main() -> None:
             commands[f"export {name}"] = ["export", data / "weights" / file, "-o", Path(scratch, f"{name}.onnx")]
         yolo11n = Path(scratch, "yolo11n.onnx")
         commands["build yolo11n"] = ["build", yolo11n, "-o", Path(scratch, "yolo11n.engine")]
-        commands["predict yolo11n, 1 photo"] = ["predict", yolo11n, min((data / "coco/val").iterdir())]
-        commands["predict yolo11n, 206 photos"] = ["predict", yolo11n, data / "coco/val"]
+        commands["predict yolo11n, 1 image"] = ["predict", yolo11n, min((data / "coco/val").iterdir())]
+        commands["predict yolo11n, 206 images"] = ["predict", yolo11n, data / "coco/val"]
         for title, words in commands.items():
             seconds, gigabytes = zip(*(run_timed([*DETBAKE, *words]) for _ in range(arguments.runs)), strict=True)
             median, target = statistics.median(seconds), TARGET_SECONDS.get(title)

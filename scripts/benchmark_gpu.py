@@ -148,8 +148,8 @@ def measure(name: str, checkpoint: Path, frames: list[np.ndarray], runs: int, lo
 
         def stream(count: int) -> tuple[float, int, int]:
             """Seconds a frame, and then the bytes in use on the host and free on the GPU."""
-            pictures = list(itertools.islice(itertools.cycle(frames), count))
-            seconds = seconds_of(lambda: sum(1 for _ in detector.stream(pictures, "bgr")))
+            images = list(itertools.islice(itertools.cycle(frames), count))
+            seconds = seconds_of(lambda: sum(1 for _ in detector.stream(images, "bgr")))
             with probe.current():
                 return seconds / count, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, probe.free_memory()
 
@@ -174,8 +174,8 @@ def main() -> None:
         raise SystemExit("This benchmark needs an NVIDIA GPU.")
     print_machine("cuda-bindings")
     print(f"{gpu}, {load_tensorrt() if installed_module() else 'no TensorRT'}\n")
-    photos = sorted((arguments.data / "coco/val").glob("*.jpg"))[:16]
-    frames = [cv2.resize(cv2.imread(str(photo)), (1920, 1080)) for photo in photos]
+    images = sorted((arguments.data / "coco/val").glob("*.jpg"))[:16]
+    frames = [cv2.resize(cv2.imread(str(image)), (1920, 1080)) for image in images]
     print_header("Model", "Case", "Measured", "Target")
     for name in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:  # the peer writes beside the checkpoint

@@ -5,7 +5,7 @@ Model Optimizer pins its own onnx and onnxruntime, so it gets an environment of 
     python -m venv modelopt && modelopt/bin/pip install "nvidia-modelopt[onnx]"
     python scripts/benchmark_precision.py --data DIR --modelopt modelopt/bin/python
 
-It is given the same graph and the same photos, with decode excluded, and is scored by the same code.
+It is given the same graph and the same images, with decode excluded, and is scored by the same code.
 """
 
 import itertools
@@ -30,7 +30,7 @@ from measuring import (
 from detbake import export_onnx
 from detbake.core.metadata import METADATA_KEY
 from detbake.evaluation.metrics.fidelity import FLOOR, USUAL_THRESHOLD, measure_fidelity
-from detbake.export.precision.calibration_images import Photos
+from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.graph.artifact import read_artifact
 
 Candidate = tuple[str, Path, tuple[float, float]]
@@ -39,8 +39,8 @@ Candidate = tuple[str, Path, tuple[float, float]]
 MODELOPT = """
 import sys, numpy
 from modelopt.onnx.quantization import quantize
-source, photos, method, output = sys.argv[1:]
-quantize(source, calibration_data=numpy.load(photos), calibration_method=method, calibration_eps=["cpu"],
+source, images, method, output = sys.argv[1:]
+quantize(source, calibration_data=numpy.load(images), calibration_method=method, calibration_eps=["cpu"],
          nodes_to_exclude=["decode/.*"], high_precision_dtype="fp32", output_path=output)
 """
 
@@ -56,12 +56,12 @@ def ours(checkpoint: Path, calib: Path, folder: Path) -> Iterator[Candidate]:
 
 
 def model_optimizer(python: Path, checkpoint: Path, calib: Path, folder: Path) -> Iterator[Candidate]:
-    source, photos = folder / "plain.onnx", folder / "photos.npy"
+    source, images = folder / "plain.onnx", folder / "photos.npy"
     metadata = export_onnx(checkpoint, source, nms="none", input="float")
-    np.save(photos, np.concatenate(list(Photos.find(calib, metadata).inputs("Reading photos"))))
+    np.save(images, np.concatenate(list(CalibrationImages.find(calib, metadata).inputs("Reading images"))))
     for method in ("entropy", "max"):
         output = folder / f"{method}.onnx"
-        cost = run_timed([python, "-c", MODELOPT, source, photos, method, output])
+        cost = run_timed([python, "-c", MODELOPT, source, images, method, output])
         model = onnx.load(output)
         onnx.helper.set_model_props(model, {METADATA_KEY: metadata.to_json()})
         onnx.save(model, output)
@@ -70,17 +70,17 @@ def model_optimizer(python: Path, checkpoint: Path, calib: Path, folder: Path) -
 
 def print_memory_growth(checkpoint: Path, calib: Path, folder: Path) -> None:
     (folder / "tenfold").mkdir()
-    for copy, photo in itertools.product(range(10), calib.iterdir()):
-        (folder / "tenfold" / f"{copy}-{photo.name}").symlink_to(photo.resolve())
-    for photos in (calib, folder / "tenfold"):
-        command = [*DETBAKE, "export", checkpoint, "-o", folder / "int8.onnx", "--precision", "int8", "--calib", photos]
-        print("{} photos: {:.0f} s, {:.2f} GB".format(len(list(photos.iterdir())), *run_timed(command)), flush=True)
+    for copy, image in itertools.product(range(10), calib.iterdir()):
+        (folder / "tenfold" / f"{copy}-{image.name}").symlink_to(image.resolve())
+    for images in (calib, folder / "tenfold"):
+        command = [*DETBAKE, "export", checkpoint, "-o", folder / "int8.onnx", "--precision", "int8", "--calib", images]
+        print("{} images: {:.0f} s, {:.2f} GB".format(len(list(images.iterdir())), *run_timed(command)), flush=True)
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--modelopt", type=Path, help="the Python that has Model Optimizer")
-    parser.add_argument("--tenfold", action="store_true", help="instead, yolo11n's cost with ten times the photos")
+    parser.add_argument("--tenfold", action="store_true", help="instead, yolo11n's cost with ten times the images")
     parser.add_argument("models", nargs="*", default=list(CHECKPOINTS))
     arguments = parser.parse_args()
     data, calib = arguments.data, arguments.data / "coco/calib"

@@ -16,7 +16,7 @@ from detbake import export_onnx
 from detbake.export import passes as rewrites
 from detbake.graph.session import cpu_session
 from detbake.images.letterbox import as_input, fit
-from detbake.images.reading import read_picture
+from detbake.images.reading import read_image
 from tests.support import recorded
 
 
@@ -38,14 +38,14 @@ CASES = [
 ]
 
 
-def _milliseconds(checkpoint: Path, switch, photos: list[Path], folder: Path) -> list[float]:
+def _milliseconds(checkpoint: Path, switch, images: list[Path], folder: Path) -> list[float]:
     metadata = export_onnx(checkpoint, folder / "with.onnx", target="cpu")
     with switch:
         export_onnx(checkpoint, folder / "without.onnx", target="cpu")
     sessions = [cpu_session((folder / f"{name}.onnx").read_bytes(), threads=1) for name in ("without", "with")]
     times: list[list[float]] = [[], []]
-    for photo in photos:
-        feed = {"images": as_input(fit(read_picture(photo), metadata)[0][None], metadata)}
+    for image in images:
+        feed = {"images": as_input(fit(read_image(image), metadata)[0][None], metadata)}
         for session, own in zip(sessions, times, strict=True):
             session.run(None, feed)
             start = time.perf_counter()

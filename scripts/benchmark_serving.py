@@ -1,6 +1,6 @@
 """Video to JSON Lines against its two halves, and the throughput of one worker. Linux only; it needs two cores.
 
-The video is 1080p H.264 that pans across the calibration photos.
+The video is 1080p H.264 that pans across the calibration images.
 """
 
 import subprocess
@@ -33,13 +33,13 @@ print(count / (time.perf_counter() - start))
 """
 
 
-def write_video(path: Path, photos: list[Path]) -> Path:
+def write_video(path: Path, images: list[Path]) -> Path:
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", 30, {"preset": "veryfast"})
         codec = stream.codec_context
         codec.height, codec.width, codec.pix_fmt = 1080, 1920, "yuv420p"
         for number in range(FRAMES):
-            wide, left = cv2.resize(cv2.imread(str(photos[number // 30])), (2160, 1080)), number % 30 * 8
+            wide, left = cv2.resize(cv2.imread(str(images[number // 30])), (2160, 1080)), number % 30 * 8
             container.mux(stream.encode(av.VideoFrame.from_ndarray(wide[:, left : left + 1920].copy(), "bgr24")))
         container.mux(stream.encode(None))
     return path
@@ -64,9 +64,9 @@ def on_one_core(code: str, *arguments: object) -> float:
 
 def main(data: Path, folder: Path) -> None:
     print_machine("onnxruntime-gpu", "av", "ray")
-    model, photos = folder / "model.onnx", sorted((data / "coco/calib").iterdir())
+    model, images = folder / "model.onnx", sorted((data / "coco/calib").iterdir())
     run_timed([*DETBAKE, "export", data / "weights/yolo11n.pt", "-o", model, "--target", "cpu"])
-    short = write_video(folder / "short.mp4", photos)
+    short = write_video(folder / "short.mp4", images)
     decoding, inference = on_one_core(_DECODING, short), on_one_core(_INFERENCE, short, model)
     print_header("yolo11n, `--target cpu`, 1080p", "Frames a second", "Peak memory", "Of the slower half")
     print_row("Decoding alone, one core", f"{decoding:.0f}", "", "")
@@ -84,11 +84,11 @@ def main(data: Path, folder: Path) -> None:
     print()
     print_header("`predict --ray`, 640 px JPEGs", "Time")
     for times in (2, 20):
-        (many := folder / f"photos{times}").mkdir()
-        for number, photo in enumerate(photos * times):
-            (many / f"{number}.jpg").symlink_to(photo)
+        (many := folder / f"images{times}").mkdir()
+        for number, image in enumerate(images * times):
+            (many / f"{number}.jpg").symlink_to(image)
         seconds, _ = run_timed([*DETBAKE, "predict", model, many, "--ray", "--parquet", folder / f"found{times}"])
-        print_row(f"{times * len(photos)} photos", f"{seconds:.1f} s")
+        print_row(f"{times * len(images)} images", f"{seconds:.1f} s")
 
 
 if __name__ == "__main__":

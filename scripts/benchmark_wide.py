@@ -37,11 +37,11 @@ RECORDED = {
 }
 
 
-def _call_ms(detector: Detector, photo: Path) -> float:
+def _call_ms(detector: Detector, image: Path) -> float:
     times = []
     while len(times) < 3 or (sum(times) < 1 and len(times) < 30):
         start = time.perf_counter()
-        detector(photo)
+        detector(image)
         times.append(time.perf_counter() - start)
     return 1000 * statistics.median(times[1:])
 
@@ -57,14 +57,14 @@ def _checkpoint(name: str, data: Path, folder: Path) -> list[object]:
 
 
 def families(data: Path, folder: Path, names: list[str]) -> None:
-    photo = min((data / "coco/calib").iterdir())
+    image = min((data / "coco/calib").iterdir())
     print_header("Model", "Checkpoint", *(f"{title}, {t}" for title in ("Export", "One call") for t in TARGETS))
     for name in names:
         arguments = _checkpoint(name, data, folder)
         costs = [
             run_timed([*DETBAKE, "export", *arguments, "-o", folder / f"{t}.onnx", "--target", t]) for t in TARGETS
         ]
-        calls = [f"{_call_ms(Detector(folder / f'{t}.onnx'), photo):.0f} ms" for t in TARGETS]
+        calls = [f"{_call_ms(Detector(folder / f'{t}.onnx'), image):.0f} ms" for t in TARGETS]
         exports = (f"{seconds:.0f} s, {memory:.1f} GB" for seconds, memory in costs)
         print_row(name, f"{arguments[0].stat().st_size / 1e6:.0f} MB", *exports, *calls)
 
@@ -73,11 +73,11 @@ def inputs(data: Path, folder: Path) -> None:
     photos = sorted((data / "coco/calib").iterdir())
     tiles = np.stack([np.asarray(Image.open(photo).convert("RGB").resize((213, 160))) for photo in photos[:9]])
     pictures = {
-        "A photo": Image.open(photos[0]),
+        "An image": Image.open(photos[0]),
         "64 px": Image.open(photos[0]).resize((64, 48)),
         "24 megapixels": Image.open(photos[0]).resize((6000, 4000)),
         "Blank": Image.new("RGB", (640, 480), "grey"),
-        "Nine photos in one": Image.fromarray(np.vstack([np.hstack(row) for row in np.split(tiles, 3)])),
+        "Nine images in one": Image.fromarray(np.vstack([np.hstack(row) for row in np.split(tiles, 3)])),
     }
     files = {target: folder / f"{target}.onnx" for target in TARGETS}
 
@@ -93,7 +93,7 @@ def inputs(data: Path, folder: Path) -> None:
         seconds, memory = run_timed([*DETBAKE, "predict", files["cpu"], path])
         print_row(title, *calls, f"{seconds:.2f} s, {memory:.2f} GB")
     print()
-    print_header("yolo11n, `predict` on 128 photos", *TARGETS)
+    print_header("yolo11n, `predict` on 128 images", *TARGETS)
     for options in ("--batch 1", "--batch 32", "--size 1280", "--conf 0.001 --multi-label"):
         export(*options.split())
         costs = [run_timed([*DETBAKE, "predict", file, data / "coco/calib"]) for file in files.values()]

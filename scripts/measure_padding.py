@@ -1,4 +1,4 @@
-"""How far RetinaNet and FCOS are from torchvision on pictures that need padding. Prints the table in docs/models.md."""
+"""How far RetinaNet and FCOS are from torchvision on images that need padding. Prints the table in docs/models.md."""
 
 import tempfile
 from pathlib import Path
@@ -14,7 +14,7 @@ from detbake.evaluation.metrics.fidelity import match
 from detbake.images.scenes import make_scene
 
 CONF = 0.25
-# The picture's size, and the multiple that torchvision pads it to: 32 is its own, and SIZE gives detbake's canvas.
+# The image's size, and the multiple that torchvision pads it to: 32 is its own, and SIZE gives detbake's canvas.
 CASES = {
     "fills the input": ((256, 256), 32),
     "scaled, on the same canvas": ((480, 640), SIZE),
@@ -29,7 +29,7 @@ def torchvision_detections(model: torch.nn.Module, pixels: np.ndarray) -> Detect
 
 
 def main() -> None:
-    print_header("Model", "Picture", "Found", "Extra", "Corner error, median / 99th", "Score error, median / 99th")
+    print_header("Model", "Image", "Found", "Extra", "Corner error, median / 99th", "Score error, median / 99th")
     for family, checkpoint in CHECKPOINTS.items():
         with tempfile.TemporaryDirectory() as scratch:
             export_onnx(checkpoint, Path(scratch, "model.onnx"), conf=CONF)

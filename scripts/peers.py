@@ -20,12 +20,12 @@ os.environ.update(
 )
 
 Rows = np.ndarray
-"""[N, 6]: corners in the picture's pixels, score and class."""
+"""[N, 6]: corners in the image's pixels, score and class."""
 Pipeline = Callable[[Path, float], Iterable[Rows]]
-"""Takes a photo or a folder, and a threshold."""
+"""Takes an image or a folder, and a threshold."""
 
 
-def photos_in(source: Path) -> list[Path]:
+def images_in(source: Path) -> list[Path]:
     return sorted(source.iterdir()) if source.is_dir() else [source]
 
 
@@ -94,8 +94,8 @@ def yolox(artifact: Path) -> Pipeline:
     cells = np.array([(x, y, s) for s in (8, 16, 32) for y in range(416 // s) for x in range(416 // s)], np.float32)
 
     def detect(source: Path, conf: float) -> Iterable[Rows]:
-        for photo in photos_in(source):
-            planes, ratio = preproc(cv2.imread(str(photo)), (416, 416))
+        for image in images_in(source):
+            planes, ratio = preproc(cv2.imread(str(image)), (416, 416))
             rows = session.run(None, {"images": planes[None]})[0][0]
             centers, sizes = (
                 side * cells[:, 2:] / ratio for side in (rows[:, :2] + cells[:, :2], np.exp(rows[:, 2:4]))

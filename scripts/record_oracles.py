@@ -35,7 +35,7 @@ def main(sources: Path, paddle_python: str, names: list[str]) -> None:
                 oracle = {"fcos": Fcos, "centernet": CenterNet}.get(case.oracle, Darknet)(sources, case)
             shapes = oracle.shapes()
             path, fingerprint = write_checkpoint(case, shapes, folder, Path(os.environ["DETBAKE_TEST_DATA"]))
-            results = [rows[np.argsort(-rows[:, 4], kind="stable")] for rows in oracle.detect(path, case.pictures())]
+            results = [rows[np.argsort(-rows[:, 4], kind="stable")] for rows in oracle.detect(path, case.images())]
         conf = float(results[0][:KEPT, 4][-2:].mean())  # many detections, and none right at the threshold
         found = [rows[rows[:, 4] >= conf].astype(float).round(5).tolist() for rows in results]
         record = {"shapes": shapes, "fingerprint": fingerprint, "conf": conf, "found": found}

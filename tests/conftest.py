@@ -48,12 +48,12 @@ def _private_folders(tmp_path_factory):
 def data():
     folder = Path(os.environ.get("DETBAKE_TEST_DATA", "no folder"))
     if not (folder / "weights").is_dir():
-        pytest.skip("needs real weights and photos: set DETBAKE_TEST_DATA, as CONTRIBUTING.md describes")
+        pytest.skip("needs real weights and images: set DETBAKE_TEST_DATA, as CONTRIBUTING.md describes")
     return folder.resolve()
 
 
 @pytest.fixture(scope="session")
-def val_photos(data):
+def val_images(data):
     return sorted((data / "coco/val").glob("*.jpg"))
 
 
@@ -90,7 +90,7 @@ def exported(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
-    """A folder of 24 pictures for the demo detectors, in three proportions."""
+    """A folder of 24 images for the demo detectors, in three proportions."""
     folder = tmp_path_factory.mktemp("shapes")
     for seed in range(24):
         Image.fromarray(_scene(seed).pixels).save(folder / f"{seed:02}.png")
@@ -107,11 +107,11 @@ def labelled_shapes(shapes, tmp_path):
 
     def write(names=("circle", "square", "triangle")):
         scenes = {shapes / f"{seed:02}.png": _scene(seed) for seed in range(6)}
-        pictures = [
+        images = [
             (path, *scene.pixels.shape[1::-1], list(zip(scene.boxes.tolist(), scene.class_ids.tolist(), strict=True)))
             for path, scene in scenes.items()
         ]
-        return write_formats(tmp_path / "set", pictures, names)
+        return write_formats(tmp_path / "set", images, names)
 
     return write
 

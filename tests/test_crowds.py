@@ -12,7 +12,7 @@ from detbake import Detections, Detector, build_engine
 from detbake.graph.artifact import read_artifact, to_onnx
 from detbake.graph.session import cpu_session
 from detbake.images.letterbox import letterbox
-from detbake.images.reading import read_picture
+from detbake.images.reading import read_image
 from detbake.plugins.reference import efficient_nms
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns, count_matches
@@ -26,7 +26,7 @@ def crowd(data):
     files = {image["id"]: data / "coco/val" / image["file_name"] for image in labels["images"]}
     wanted = {category["id"] for category in labels["categories"] if category["name"] in ("clock", "stop sign")}
     boxes = [(a["image_id"], *map(int, a["bbox"])) for a in labels["annotations"] if a["category_id"] in wanted]
-    crops = [read_picture(files[n])[y : y + h, x : x + w] for n, x, y, w, h in boxes if 0.7 < w / h < 1.4 and w > 40]
+    crops = [read_image(files[n])[y : y + h, x : x + w] for n, x, y, w, h in boxes if 0.7 < w / h < 1.4 and w > 40]
 
     def make(per_side, size):
         image, step = np.full((size, size, 3), 200, np.uint8), size // per_side
@@ -53,13 +53,13 @@ def rtx_file(exported_file, folder):
 
 
 @pytest.mark.parametrize("name", ["yolo11n", "yolov5n"])
-def test_the_rtx_file_gives_upstreams_detections(name, data, val_photos, exported, tmp_path):
+def test_the_rtx_file_gives_upstreams_detections(name, data, val_images, exported, tmp_path):
     """On the most crowded tenth of the images."""
     detect = rtx_file(exported(data / "weights" / CHECKPOINTS[name]), tmp_path)
     records = map(json.loads, (data / f"expected/{name}.jsonl").read_text().splitlines())
-    for path, record in sorted(zip(val_photos, records, strict=True), key=lambda pair: -len(pair[1]["scores"]))[:20]:
+    for path, record in sorted(zip(val_images, records, strict=True), key=lambda pair: -len(pair[1]["scores"]))[:20]:
         expected = [record[key] for key in ("boxes", "scores", "class_ids")]
-        assert_same(expected, columns(detect(read_picture(path))), pixels=1, score=0.005, least=10)
+        assert_same(expected, columns(detect(read_image(path))), pixels=1, score=0.005, least=10)
 
 
 @pytest.mark.parametrize("name", ["yolo11n", "yolov5n"])
@@ -100,15 +100,15 @@ def test_an_image_that_fills_max_det_is_truncated(shapes, exported):
     assert not full.above(float(full.scores[0])).truncated
 
 
-def test_the_static_form_is_exact_on_every_image(data, val_photos, exported):
+def test_the_static_form_is_exact_on_every_image(data, val_images, exported):
     """The reference sees every cell, with the plugin's own cap of 5,000 pairs. Trimming changes no result."""
     model, metadata = read_artifact(exported(data / "weights/yolo11n.pt", nms="none"))
     network = cpu_session(model.SerializeToString())
     settings = [replace(metadata.nms, conf=conf) for conf in (0.25, 0.001)]
     graphs = (nms_graph("static", setting, 8400, 80, fixed_shapes=False) for setting in settings)
     forms, total = [cpu_session(to_onnx(graph).SerializeToString()) for graph in graphs], 0
-    for path in val_photos:
-        canvas, _ = letterbox(read_picture(path), metadata.size, metadata.preprocess)
+    for path in val_images:
+        canvas, _ = letterbox(read_image(path), metadata.size, metadata.preprocess)
         boxes, scores = network.run(None, {"images": canvas[None]})
         for form, setting in zip(forms, settings, strict=True):
             expected = efficient_nms(boxes, scores, setting, cap=5000)

@@ -1,4 +1,4 @@
-"""Trained weights on real photos, against what the upstream code found in them."""
+"""Trained weights on real images, against what the upstream code found in them."""
 
 import json
 
@@ -33,21 +33,21 @@ def test_upstreams_detections_are_found(name, precision, share, pixels, score, d
         for path in (data / f"expected/{name}.jsonl", lines)
     )
     matched = sum(count_matches(*pair, pixels, score) for pair in zip(expected, found, strict=True))
-    wanted, given = (sum(len(picture[1]) for picture in side) for side in (expected, found))
+    wanted, given = (sum(len(image[1]) for image in side) for side in (expected, found))
     assert matched >= share * wanted > 1000
     assert given - matched <= (1 - share) * wanted
 
 
 @pytest.mark.parametrize("name", LEAST_AGREEMENT)
-def test_int8_keeps_the_accuracy_and_every_precision_builds(name, rtx, data, val_photos, exported, tmp_path):
+def test_int8_keeps_the_accuracy_and_every_precision_builds(name, rtx, data, val_images, exported, tmp_path):
     checkpoint = data / "weights" / CHECKPOINTS[name]
     int8 = exported(checkpoint, precision="int8", calib=data / "coco/calib")
     reference, found = (detect_val(file, data, 0.001) for file in (exported(checkpoint), int8))
     assert coco_map(found, data) >= UPSTREAM_MAP[name] - 1.5
     assert read_artifact(int8)[1].quantization.int8_share >= 0.9
     assert measure_fidelity(reference, found, 0.25).agreement >= LEAST_AGREEMENT[name]
-    for photo in val_photos[::5]:
-        (tmp_path / photo.name).symlink_to(photo)
+    for image in val_images[::5]:
+        (tmp_path / image.name).symlink_to(image)
     result = validate(checkpoint, int8, exported(checkpoint), exported(checkpoint, precision="fp16"), images=tmp_path)
     assert [link.state for link in result.links] == ["passed"] * 3, result.verdict
     # Here and not in a test of its own, which another worker might run, and so calibrate again.
@@ -82,14 +82,14 @@ def test_eval_gives_upstreams_map_and_pycocotools_figures(name, data, exported, 
 
 def test_the_three_label_formats_give_one_figure(data, exported, tmp_path):
     labels, model = COCO(data / "coco/val.json"), exported(data / "weights/yolov5n.pt")
-    order, pictures = sorted(labels.cats), []
+    order, images = sorted(labels.cats), []
     for image in list(labels.imgs.values())[:40]:
         objects = [
             (*a["bbox"], order.index(a["category_id"])) for a in labels.imgToAnns[image["id"]] if not a["iscrowd"]
         ]
         boxes = [((x, y, x + width, y + height), class_id) for x, y, width, height, class_id in objects]
-        pictures.append((data / "coco/val" / image["file_name"], image["width"], image["height"], boxes))
-    formats = write_formats(tmp_path, pictures, [labels.cats[n]["name"] for n in order])
+        images.append((data / "coco/val" / image["file_name"], image["width"], image["height"], boxes))
+    formats = write_formats(tmp_path, images, [labels.cats[n]["name"] for n in order])
     coco, yolo, voc = (evaluate(model, source, images=tmp_path / "images/val").accuracy for source in formats.values())
     assert coco.map > 0.2
     assert [yolo.map, voc.map] == pytest.approx([coco.map] * 2, abs=1e-9)
@@ -97,9 +97,9 @@ def test_the_three_label_formats_give_one_figure(data, exported, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["yolo11n", "yolov5n", "yolox_nano"])
-def test_a_batch_gives_each_photo_its_solo_result(name, data, val_photos, exported):
-    checkpoint, photos = data / "weights" / CHECKPOINTS[name], val_photos[:5]
-    solo = list(map(Detector(exported(checkpoint)), photos))
+def test_a_batch_gives_each_image_its_solo_result(name, data, val_images, exported):
+    checkpoint, images = data / "weights" / CHECKPOINTS[name], val_images[:5]
+    solo = list(map(Detector(exported(checkpoint)), images))
     assert sum(map(len, solo)) > 10
-    for expected, found in zip(solo, Detector(exported(checkpoint, batch=3)).stream(photos), strict=True):
+    for expected, found in zip(solo, Detector(exported(checkpoint, batch=3)).stream(images), strict=True):
         assert_same(columns(expected), columns(found), least=0)

@@ -20,8 +20,8 @@ _FULL_HD = (1080, 1920)
 
 def bench(
     artifacts: Annotated[list[Path], Argument(help="ONNX files and engines, to time side by side.")],
-    images: Annotated[Path | None, Option(help="A picture or a folder.  [default: generated 1080p JPEGs]")] = None,
-    runs: Annotated[int, Option(min=1, help="Pictures to time for each artifact.")] = 100,
+    images: Annotated[Path | None, Option(help="An image or a folder.  [default: generated 1080p JPEGs]")] = None,
+    runs: Annotated[int, Option(min=1, help="Images to time for each artifact.")] = 100,
     json_file: JsonOption = None,
     size: SizeOption = None,
     batch: BatchOption = None,
@@ -39,11 +39,11 @@ def bench(
     from detbake.deploy.detector import Detector
     from detbake.deploy.machine import describe_machine
     from detbake.evaluation.timing import time_detectors
-    from detbake.images.sources import list_pictures
+    from detbake.images.sources import list_images
 
     with exiting_on_sigterm(), ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="detbake-")))
-        pictures = list_pictures(images) if images else write_samples(scratch, 4, _FULL_HD)
+        pictures = list_images(images) if images else write_samples(scratch, 4, _FULL_HD)
         inputs = [*artifacts, *map(sidecar_of, artifacts), *pictures, metadata]
         check_outputs([(json_file, BENCH_JSON)], inputs, overwrite)
         detectors = [

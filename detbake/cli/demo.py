@@ -37,7 +37,7 @@ def demo(
         kinds |= {".engine": output_kinds.ENGINE, ".engine.json": output_kinds.ENGINE_METADATA}
     outputs = [(output / f"{family}{ending}", kind) for family in CHECKPOINTS for ending, kind in kinds.items()]
     check_outputs(outputs, [], overwrite)
-    pictures = write_samples(output / "pictures", _SAMPLES, overwrite=overwrite)
+    images = write_samples(output / "pictures", _SAMPLES, overwrite=overwrite)
     for family, checkpoint in CHECKPOINTS.items():
         onnx = output / f"{family}.onnx"
         export_onnx(checkpoint, onnx, conf=0.5, overwrite=overwrite)
@@ -47,7 +47,7 @@ def demo(
             print(f"Built {onnx.with_suffix('.engine')}")
         predict(
             str(onnx),
-            list(map(str, pictures)),
+            list(map(str, images)),
             jsonl=output / f"{family}.jsonl",
             save=output / family,
             overwrite=overwrite,

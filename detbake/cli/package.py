@@ -20,11 +20,11 @@ def package(
     backend: Annotated[
         Literal["auto", "python"], Option(help="auto is TensorRT's or onnxruntime's own; python runs on any Triton.")
     ] = "auto",
-    instances: Annotated[int, Option(help="Processes that decode and scale pictures.")] = 2,
+    instances: Annotated[int, Option(help="Processes that decode and scale images.")] = 2,
     metadata: MetadataOption = None,
     overwrite: OverwriteOption = False,
 ) -> None:
-    """Write a Triton model repository, from encoded pictures to boxes, and print the command that serves it.
+    """Write a Triton model repository, from encoded images to boxes, and print the command that serves it.
 
     \b
     detbake package best.engine --triton models/

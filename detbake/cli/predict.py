@@ -29,11 +29,11 @@ class PredictCommand(TyperCommand):
 
 def predict(
     artifact: Annotated[str, Argument(help="An ONNX file, an engine, or a served model's http:// or grpc:// address.")],
-    sources: Annotated[list[str], Argument(help="Pictures, folders of them, videos, camera:0, or rtsp:// streams.")],
+    sources: Annotated[list[str], Argument(help="Images, folders of them, videos, camera:0, or rtsp:// streams.")],
     jsonl: Annotated[
-        Path | None, Option(help="Write a line of JSON for each picture or frame; - is standard output.")
+        Path | None, Option(help="Write a line of JSON for each image or frame; - is standard output.")
     ] = None,
-    save: Annotated[Path | None, Option(help="A folder for the pictures and videos with their boxes drawn.")] = None,
+    save: Annotated[Path | None, Option(help="A folder for the images and videos with their boxes drawn.")] = None,
     conf: Annotated[float | None, Option(help="The lowest score to keep.  [default: as exported]")] = None,
     max_frames: Annotated[int | None, Option(min=1, help="Stop each video after this many frames.")] = None,
     size: SizeOption = None,
@@ -48,7 +48,7 @@ def predict(
     per_gpu: Annotated[int, Option(min=1, help="With --ray, the actors that share one GPU.")] = 1,
     overwrite: OverwriteOption = False,
 ) -> None:
-    """Detect objects in pictures and videos.
+    """Detect objects in images and videos.
 
     \b
     detbake predict best.onnx street.jpg --save out/
@@ -91,7 +91,7 @@ def _on_ray(
     total, unreadable = predict_with_ray(artifact, sources, ledger, address, per_gpu, metadata, **options)
     if unreadable:
         raise InputError(
-            f"{len(unreadable)} of {total} pictures could not be read, and {ledger.unreadable} lists them; the rest "
+            f"{len(unreadable)} of {total} images could not be read, and {ledger.unreadable} lists them; the rest "
             f"are done. The first: {unreadable[0]}"
         )
-    print(f"{total} pictures are in {ledger.place}")
+    print(f"{total} images are in {ledger.place}")

@@ -1,4 +1,4 @@
-"""`detbake predict` in this process: pictures and videos in the order given, into one output."""
+"""`detbake predict` in this process: images and videos in the order given, into one output."""
 
 import itertools
 import json
@@ -23,7 +23,7 @@ from detbake.deploy.artifact_files import sidecar_of
 from detbake.deploy.detector import Detector, warn_of_truncation
 from detbake.images.gallery import ANNOTATED_IMAGE, Gallery
 from detbake.images.pages import split_pages
-from detbake.images.sources import list_pictures
+from detbake.images.sources import list_images
 from detbake.video.sources import VideoSource, as_video
 
 log = logging.getLogger(__name__)
@@ -109,18 +109,18 @@ def predict_here(
 
 def _list_images(source: Path, save: Path | None) -> list[Path]:
     """`--save` may name a folder inside the source, and what an earlier run drew there is no input."""
-    images = list_pictures(source)
+    images = list_images(source)
     if save is None or source.resolve() not in (folder := save.resolve()).parents:
         return images
     return [path for path in images if not (folder in path.resolve().parents and ANNOTATED_IMAGE.recognises(path))]
 
 
 def _summary(unreadable: Sequence[InputError], total: int, has_videos: bool) -> InputError:
-    kind = "sources" if has_videos else "pictures"
+    kind = "sources" if has_videos else "images"
     if total == 1:
         return unreadable[0]
     if len(unreadable) == total and not has_videos:
-        return InputError("none of the pictures could be read")
+        return InputError("none of the images could be read")
     return InputError(f"{len(unreadable)} of {total} {kind} could not be read; the rest are done")
 
 

@@ -54,12 +54,12 @@ def validate(
     detbake validate best.pt best.onnx --images photos/ --expected mine.jsonl
     """
     from detbake.deploy.artifact_files import sidecar_of
-    from detbake.images.sources import list_pictures
+    from detbake.images.sources import list_images
     from detbake.labels.reading import read_dataset
     from detbake.validation import chain
 
     dataset = read_dataset(data, images) if data else None
-    photos = list_pictures(images) if images and not dataset else []
+    photos = list_images(images) if images and not dataset else []
     inputs = [Path(checkpoint), *artifacts, *map(sidecar_of, artifacts), metadata, expected, Path(cfg) if cfg else None]
     inputs += dataset.files if dataset else photos
     check_outputs([(report, VALIDATION_PAGE), (json_file, VALIDATION_JSON)], inputs, overwrite)

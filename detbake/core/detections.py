@@ -1,4 +1,4 @@
-"""What was found in one picture."""
+"""What was found in one image."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ class Detections:
     width: int
     height: int
     source: str | None = None
-    """The file's path; None for a picture that was given in memory."""
+    """The file's path; None for an image that was given in memory."""
     frame: int | None = None
     """The number, from 0, of a video's frame or of a page in a file that has several."""
     timestamp: float | None = None
@@ -53,7 +53,7 @@ class Detections:
         source: str | None = None,
         max_det: int | None = None,
     ) -> "Detections":
-        """One picture's row of a graph's four outputs, moved into the picture's own pixels."""
+        """One image's row of a graph's four outputs, moved into the image's own pixels."""
         counts, boxes, scores, classes = (output[row] for output in outputs)
         count, (height, width) = counts[0], at.original
         class_ids = classes[:count].copy()

@@ -1,4 +1,4 @@
-"""Where a picture lands in the network's input, and how boxes find their way back."""
+"""Where an image lands in the network's input, and how boxes find their way back."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ class Placement:
     gain: tuple[float, float]
     """x, y: network pixels for each original pixel."""
     shift: tuple[float, float]
-    """x, y: the picture's corner, in network pixels."""
+    """x, y: the image's corner, in network pixels."""
 
     def restore(self, boxes: np.ndarray) -> np.ndarray:
         """Map [N, 4] corners from network-input pixels to float32 pixels of the original, clipped to it."""
@@ -39,7 +39,7 @@ def place(original: Size, canvas: Size, rule: Preprocess) -> Placement:
 
 
 def tight_canvas(original: Size, size: Size, rule: Preprocess, stride: int) -> Size:
-    """The least multiples of `stride` that hold the picture once it is scaled to fit `size`."""
+    """The least multiples of `stride` that hold the image once it is scaled to fit `size`."""
     height, width = (-(-side // stride) * stride for side in place(original, size, rule).resized)
     return height, width
 

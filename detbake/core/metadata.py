@@ -65,7 +65,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Fidelity:
-    """How well one model repeats another's detections on the same photos."""
+    """How well one model repeats another's detections on the same images."""
 
     photos: int
     detections: int
@@ -79,10 +79,10 @@ class Fidelity:
     recall: float
     """The share of the reference's detections that stay above the deployed threshold."""
 
-    def describe(self, photos: str = "held-out photos") -> str:
+    def describe(self, images: str = "held-out images") -> str:
         return (
             f"agreement {self.agreement:.1f} +/- {self.agreement_error:.1f}, score drift {self.score_drift:+.3f}, "
-            f"recall {self.recall:.0%} on {self.detections} detections in {self.photos} {photos}"
+            f"recall {self.recall:.0%} on {self.detections} detections in {self.photos} {images}"
         )
 
 
@@ -100,7 +100,7 @@ class Quantization:
     sensitivity: dict[str, float]
     """Each convolution's share of the error that quantizing all of them would cause."""
     fidelity: Fidelity | None = None
-    """None if the held-out photos held no detections."""
+    """None if the held-out images held no detections."""
 
     def describe(self) -> str:
         layout = f"{self.int8_share:.1%} of multiply-adds, {self.boundaries} INT8-to-float boundaries"
@@ -149,7 +149,7 @@ class Metadata:
     engine: EngineInfo | None = None
     target: ExportTarget = "tensorrt"
     minimal_padding: bool = False
-    """A picture is scaled to fit `size`, but padded only to a multiple of `stride`."""
+    """An image is scaled to fit `size`, but padded only to a multiple of `stride`."""
     overrides: dict[str, str] = field(default_factory=dict)
     """The user's `--set` values."""
     assumptions: tuple[Assumption, ...] = ()

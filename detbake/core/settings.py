@@ -101,13 +101,13 @@ def format_size(size: Size) -> str:
 
 @dataclass(frozen=True)
 class Preprocess:
-    """How a picture becomes the network's input: scaled, padded, then `(value / divisor - mean) / std`."""
+    """How an image becomes the network's input: scaled, padded, then `(value / divisor - mean) / std`."""
 
     rounding: Literal["nearest", "down", "integer"] = "nearest"
     """How the scaled sides become whole pixels. "integer" rounds down too, but without floating-point error."""
     placement: Literal["center", "top_left", "stretch"] = "center"
     restore: Literal["exact", "nominal", "centered"] = "exact"
-    """Boxes return to the picture through the whole-pixel sizes and padding used, through the unrounded ones, or
+    """Boxes return to the image through the whole-pixel sizes and padding used, through the unrounded ones, or
     through the whole-pixel sizes and the unrounded padding."""
     pad: tuple[int, int, int] = (114, 114, 114)
     """RGB, before normalisation."""

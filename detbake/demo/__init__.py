@@ -14,7 +14,7 @@ CHECKPOINTS = {family: Path(__file__).with_name(f"shapes_{family}.pt") for famil
 
 
 def write_samples(folder: Path, count: int, size: Size = (480, 640), overwrite: bool = False) -> list[Path]:
-    """JPEG pictures that neither detector was trained on, and that need scaling and padding."""
+    """JPEG images that neither detector was trained on, and that need scaling and padding."""
     samples = {folder / name: _encode(size, seed) for seed, name in enumerate(sample_names(count))}
     unchanged = OutputKind("a sample image", lambda path: path.read_bytes() == samples[path])
     check_outputs([(path, unchanged) for path in samples], [], overwrite)

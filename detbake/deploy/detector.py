@@ -1,4 +1,4 @@
-"""`Detector`: pictures in, boxes in their own pixels out."""
+"""`Detector`: images in, boxes in their own pixels out."""
 
 import ctypes
 import itertools
@@ -28,7 +28,7 @@ from detbake.core.settings import Color, Device, SizeLike, require_choice, requi
 from detbake.deploy.artifact_files import is_engine, sidecar_of
 from detbake.deploy.runner import Prepared, Request, Runner
 from detbake.images.pages import Page
-from detbake.images.reading import Encoded, Picture, is_on_gpu
+from detbake.images.reading import Encoded, ImageLike, is_on_gpu
 from detbake.plugins.reference import NmsOutputs
 
 log = logging.getLogger(__name__)
@@ -128,7 +128,7 @@ class Detector:
         """What it runs on, in words."""
         return self._runner.description
 
-    def __call__(self, picture: Picture, color: Color | None = None) -> Detections:
+    def __call__(self, picture: ImageLike, color: Color | None = None) -> Detections:
         """Detect in a file, a PIL image or a uint8 [H, W, 3] array, which must state its `color` order.
 
         An engine also takes an array that is already on the GPU.
@@ -139,14 +139,14 @@ class Detector:
 
     def stream(
         self,
-        pictures: Iterable[Picture],
+        pictures: Iterable[ImageLike],
         color: Color | None = None,
         on_error: Callable[[InputError], None] | None = None,
         at_rest: bool = False,
     ) -> Generator[Detections, None, None]:
-        """Detect in many pictures, in order and in bounded memory, while the next files are being decoded.
+        """Detect in many images, in order and in bounded memory, while the next files are being decoded.
 
-        An unreadable picture raises after the results before it. With `on_error`, it is reported there and skipped.
+        An unreadable image raises after the results before it. With `on_error`, it is reported there and skipped.
         `at_rest` promises that an iterator's frames are not live and keep their memory, so that several can be taken.
         """
         _require_many(pictures)
@@ -209,7 +209,7 @@ class Detector:
         self._runner, self._lock, self._process = inherited.reopened(self._conf), threading.RLock(), os.getpid()
 
     def collect(self, batch: Sequence[_Item], outputs: NmsOutputs) -> list[Detections]:
-        """Turn a runner's outputs into each picture's detections."""
+        """Turn a runner's outputs into each image's detections."""
         names = self.metadata.class_names
         if (highest := outputs[3].max()) >= len(names):
             raise InputError(
@@ -268,11 +268,11 @@ def _open_runner(artifact: str, metadata: Path | None, device: Device, request: 
     return OnnxRunner(path, device, request)
 
 
-def _look_ahead(pictures: Iterable[Picture], few: int) -> tuple[Iterable[Picture], bool]:
-    """The same pictures, and whether they are many and at rest. Frames from an iterator may be live."""
-    if isinstance(pictures, Sized):
-        return pictures, len(pictures) > few
-    rest = iter(pictures)
+def _look_ahead(images: Iterable[ImageLike], few: int) -> tuple[Iterable[ImageLike], bool]:
+    """The same images, and whether they are many and at rest. Frames from an iterator may be live."""
+    if isinstance(images, Sized):
+        return images, len(images) > few
+    rest = iter(images)
     first = list(itertools.islice(rest, 1))
     return itertools.chain(first, rest), any(map(_origin_of, first))
 
@@ -293,16 +293,16 @@ def _require_many(images: object) -> None:
         raise InputError(f"stream takes many images, such as a list; got one {type(images).__name__}")
 
 
-def _origin_of(picture: Picture) -> _Origin:
-    if isinstance(picture, Page):
-        return picture
-    if isinstance(picture, Encoded):
-        return picture.source
-    return os.fspath(picture) if isinstance(picture, str | os.PathLike) else None
+def _origin_of(image: ImageLike) -> _Origin:
+    if isinstance(image, Page):
+        return image
+    if isinstance(image, Encoded):
+        return image.source
+    return os.fspath(image) if isinstance(image, str | os.PathLike) else None
 
 
 def _prepare_ahead(
-    runner: Runner, pictures: Iterable[Picture], color: Color | None, at_rest: bool
+    runner: Runner, images: Iterable[ImageLike], color: Color | None, at_rest: bool
 ) -> Generator[tuple[_Origin, Callable[[], Prepared]], None, None]:
     """Files, and frames that are at rest, are prepared ahead on other threads.
 
@@ -311,10 +311,10 @@ def _prepare_ahead(
     workers = min(max(usable_cores(), runner.depth // 2), 8)
     waiting: deque[tuple[_Origin, Callable[[], Prepared]]] = deque()
     with ThreadPoolExecutor(workers, "detbake-decode") as pool:
-        for picture in pictures:
-            origin, prepare = _origin_of(picture), partial(runner.prepare, picture, color)
+        for image in images:
+            origin, prepare = _origin_of(image), partial(runner.prepare, image, color)
             # A frame on the GPU is ordered after the work of the calling thread's own stream.
-            is_stable = origin is not None or (at_rest and not is_on_gpu(picture))
+            is_stable = origin is not None or (at_rest and not is_on_gpu(image))
             waiting.append((origin, pool.submit(prepare).result if is_stable else prepare))
             while len(waiting) > (workers + runner.batch_size if is_stable else 0):
                 yield waiting.popleft()

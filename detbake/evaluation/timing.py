@@ -10,7 +10,7 @@ import numpy as np
 
 from detbake.core.progress import track
 from detbake.deploy.detector import Detector
-from detbake.images.reading import read_picture
+from detbake.images.reading import read_image
 
 STAGES = ("decode", "preprocess", "network", "postprocess")
 PERCENTILES = (50, 95, 99)
@@ -58,7 +58,7 @@ def time_detectors(detectors: Sequence[Detector], images: Sequence[Path], runs: 
 def _time_stages(detector: Detector, image: Path) -> np.ndarray:
     """Milliseconds for each of STAGES, by the host's clock."""
     marks = [time.perf_counter()]
-    pixels = read_picture(image)
+    pixels = read_image(image)
     marks.append(time.perf_counter())
     prepared = detector.runner.prepare(pixels, "rgb")
     marks.append(time.perf_counter())

@@ -35,7 +35,7 @@ from detbake.core.settings import (
 )
 from detbake.export.assembly import assemble
 from detbake.export.checks.stages import check_export
-from detbake.export.precision.calibration_images import Photos
+from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.export.precision.lowering import lower_precision
 from detbake.export.tracing import trace_network
 from detbake.labels.names import read_names
@@ -149,14 +149,14 @@ def export_onnx(
     for assumption in metadata.assumptions:
         log.info("Assuming %s", assumption.describe())
 
-    photos = None if calib is None else Photos.find(Path(calib), metadata)
-    for doubt in doubts(model, list(photos.probes(4)) if photos else ()):
+    images = None if calib is None else CalibrationImages.find(Path(calib), metadata)
+    for doubt in doubts(model, list(images.probes(4)) if images else ()):
         log.warning("%s", doubt)
-    network, quantization = lower_precision(trace_network(model, metadata), model, metadata, photos, budget)
+    network, quantization = lower_precision(trace_network(model, metadata), model, metadata, images, budget)
     metadata = replace(metadata, quantization=quantization)
     exported = assemble(network, model, metadata)
-    # INT8's ranges were fitted to the photos, and need not suit a generated picture.
-    probes = photos.probes(2) if photos else None
+    # INT8's ranges were fitted to the images, and need not suit a generated image.
+    probes = images.probes(2) if images else None
     check_export(exported, model, metadata, probes)
     log.info("Checked the network, decode and NMS against %s", REFERENCES[model.reference])
     write_together({output: exported.SerializeToString()})
@@ -191,7 +191,7 @@ def _check_target(target: ExportTarget, precision: Precision, nms: NmsChoice) ->
 def _check_precision(precision: Precision, calib: PathLike | None, has_budget: bool) -> None:
     require_choice("precision", precision, Precision)
     if precision == "int8" and calib is None:
-        raise InputError("int8 needs --calib, a folder of some 100 unlabelled photos like those the model will see")
+        raise InputError("int8 needs --calib, a folder of some 100 unlabelled images like those the model will see")
     if precision == "fp32" and calib is not None:
         raise InputError("--calib has no effect on fp32; add --precision int8, or fp16")
     if has_budget and precision != "int8":

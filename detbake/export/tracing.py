@@ -38,7 +38,7 @@ def opset_for(metadata: Metadata) -> int:
 
 
 def trace_network(model: Model, metadata: Metadata) -> gs.Graph:
-    """`pixels` to raw heads. It takes a single picture whatever the batch, so that it can be measured cheaply."""
+    """`pixels` to raw heads. It takes a single image whatever the batch, so that it can be measured cheaply."""
     network = _plain_network(model, metadata)
     if model.reference != "rebuild":
         require_nothing_frozen(network, model, metadata)

@@ -1,1 +1,1 @@
-"""Finding, reading, resizing and drawing pictures, for export and deployment alike."""
+"""Finding, reading, resizing and drawing images, for export and deployment alike."""

@@ -14,8 +14,8 @@ from detbake.core.output_kinds import ANNOTATED_MARK, OutputKind
 from detbake.core.outputs import writing
 from detbake.images.drawing import annotate
 from detbake.images.pages import Page
-from detbake.images.reading import read_picture
-from detbake.images.sources import PICTURE_SUFFIXES
+from detbake.images.reading import read_image
+from detbake.images.sources import IMAGE_SUFFIXES
 
 _OPTIONS: dict[str, dict[str, Any]] = {"JPEG": {"quality": 92}, "PNG": {"compress_level": 1}}
 _BMP_RESERVED, _BMP_MARK = slice(6, 10), b"dtbk"
@@ -32,7 +32,7 @@ class Gallery:
             path = folder / _absolute(file).relative_to(root)
             if page is not None:
                 path = path.with_stem(f"{path.stem}.page{page}")
-            elif path.suffix.lower() not in PICTURE_SUFFIXES:
+            elif path.suffix.lower() not in IMAGE_SUFFIXES:
                 path = path.with_name(f"{path.name}.jpg")
             self._entries[str(file), page] = image, path
         # One file may be named twice, in two ways.
@@ -40,7 +40,7 @@ class Gallery:
 
     def add(self, found: Detections) -> None:
         image, path = self._entries[found.source, found.frame]
-        write_marked(annotate(read_picture(image), found), path)
+        write_marked(annotate(read_image(image), found), path)
 
 
 def write_marked(image: Image.Image, path: Path) -> None:

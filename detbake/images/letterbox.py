@@ -1,4 +1,4 @@
-"""From a picture to the network's input. Inference and calibration both come through here."""
+"""From an image to the network's input. Inference and calibration both come through here."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Every route by which a picture arrives ends as one upright uint8 RGB array."""
+"""Every route by which an image arrives ends as one upright uint8 RGB array."""
 
 import os
 from collections.abc import Iterator
@@ -29,35 +29,35 @@ class DLPackArray(Protocol):
 
 @dataclass(frozen=True)
 class Encoded:
-    """The contents of a picture's file."""
+    """The contents of an image's file."""
 
     data: bytes
     source: str
 
 
-Picture = PathLike | Encoded | Page | np.ndarray | Image.Image | DLPackArray
+ImageLike = PathLike | Encoded | Page | np.ndarray | Image.Image | DLPackArray
 
 
-def read_picture(picture: Picture, color: Color | None = None) -> np.ndarray:
+def read_image(image: ImageLike, color: Color | None = None) -> np.ndarray:
     """Return uint8 RGB [H, W, 3]. `color` is the channel order of an array, which must state it."""
-    if isinstance(picture, str | os.PathLike):
-        return decode(read_input(Path(picture)), picture)
-    if isinstance(picture, Encoded):
-        return decode(picture.data, picture.source)
-    if isinstance(picture, Image.Image):
-        with _naming(getattr(picture, "filename", "") or "the PIL image"):
-            return decode_pillow(picture)
-    if isinstance(picture, Page):
+    if isinstance(image, str | os.PathLike):
+        return decode(read_input(Path(image)), image)
+    if isinstance(image, Encoded):
+        return decode(image.data, image.source)
+    if isinstance(image, Image.Image):
+        with _naming(getattr(image, "filename", "") or "the PIL image"):
+            return decode_pillow(image)
+    if isinstance(image, Page):
         # Mapped, with changes kept in memory, so that a page costs its own size and not the whole file's.
-        with open_input(picture.path) as file, _naming(f"page {picture.number} of {picture.path}"):
-            return decode_with_opencv(starting_at(np.memmap(file, mode="c"), picture.offset))
-    if isinstance(picture, np.ndarray):
-        return _from_array(picture, color)
-    if is_on_gpu(picture):
+        with open_input(image.path) as file, _naming(f"page {image.number} of {image.path}"):
+            return decode_with_opencv(starting_at(np.memmap(file, mode="c"), image.offset))
+    if isinstance(image, np.ndarray):
+        return _from_array(image, color)
+    if is_on_gpu(image):
         raise InputError("a frame on the GPU needs an engine; for an ONNX file, copy it to the host first")
-    if hasattr(picture, "__dlpack__"):
-        return _from_array(np.from_dlpack(picture), color)  # type: ignore[arg-type]
-    raise InputError(f"a picture is a path, a NumPy array or a PIL image; got {type(picture).__name__}")
+    if hasattr(image, "__dlpack__"):
+        return _from_array(np.from_dlpack(image), color)  # type: ignore[arg-type]
+    raise InputError(f"an image is a path, a NumPy array or a PIL image; got {type(image).__name__}")
 
 
 def decode(data: bytes, source: object) -> np.ndarray:
@@ -74,13 +74,13 @@ def _naming(source: object) -> Iterator[None]:
         raise InputError(f"cannot decode {source}: {error}") from error
 
 
-def encode(picture: Picture, color: Color | None) -> Encoded:
+def encode(image: ImageLike, color: Color | None) -> Encoded:
     """A file as it is, and anything else without loss."""
-    if isinstance(picture, str | os.PathLike):
-        return Encoded(read_input(Path(picture)), os.fspath(picture))
-    if isinstance(picture, Encoded):
-        return picture
-    pixels = cv2.cvtColor(read_picture(picture, color), cv2.COLOR_RGB2BGR)
+    if isinstance(image, str | os.PathLike):
+        return Encoded(read_input(Path(image)), os.fspath(image))
+    if isinstance(image, Encoded):
+        return image
+    pixels = cv2.cvtColor(read_image(image, color), cv2.COLOR_RGB2BGR)
     return Encoded(cv2.imencode(".bmp", pixels)[1].tobytes(), "a frame")
 
 
@@ -94,7 +94,7 @@ def _from_array(pixels: np.ndarray, color: Color | None) -> np.ndarray:
 def rgb_channels(shape: tuple[int, ...], dtype: object, color: Color | None) -> tuple[int, ...]:
     """Where red, green and blue lie along an array's last axis."""
     if dtype != np.uint8 or 0 in shape or len(shape) < 2 or shape[2:] not in ((), (1,), (3,), (4,)):
-        raise InputError(f"a picture must be uint8 [H, W, 3], [H, W, 4] or [H, W]; got {dtype} {list(shape)}")
+        raise InputError(f"an image must be uint8 [H, W, 3], [H, W, 4] or [H, W]; got {dtype} {list(shape)}")
     if shape[2:] in ((), (1,)):
         return 0, 0, 0
     if color is None:
@@ -103,5 +103,5 @@ def rgb_channels(shape: tuple[int, ...], dtype: object, color: Color | None) -> 
     return (2, 1, 0) if color == "bgr" else (0, 1, 2)
 
 
-def is_on_gpu(picture: object) -> bool:
-    return hasattr(picture, "__dlpack_device__") and picture.__dlpack_device__()[0] in _DLPACK_CUDA
+def is_on_gpu(image: object) -> bool:
+    return hasattr(image, "__dlpack_device__") and image.__dlpack_device__()[0] in _DLPACK_CUDA

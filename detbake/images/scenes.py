@@ -1,4 +1,4 @@
-"""Generated pictures of simple shapes: the demo's training set, and the probe that checks an export."""
+"""Generated images of simple shapes: the demo's training set, and the probe that checks an export."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ class Scene:
     pixels: np.ndarray
     """uint8 [H, W, 3], RGB."""
     boxes: np.ndarray
-    """float32 [N, 4] corners, in this picture's pixels."""
+    """float32 [N, 4] corners, in this image's pixels."""
     class_ids: np.ndarray
     """int64 [N], indices into SHAPES."""
 

@@ -1,4 +1,4 @@
-"""Finding the pictures that a path stands for."""
+"""Finding the images that a path stands for."""
 
 import logging
 import os
@@ -11,26 +11,26 @@ from detbake.core.errors import InputError
 
 log = logging.getLogger(__name__)
 
-PICTURE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"})
-_OTHER_PICTURES = frozenset({".heic", ".heif", ".avif", ".gif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw"})
+IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"})
+_OTHER_IMAGES = frozenset({".heic", ".heif", ".avif", ".gif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw"})
 
 File = TypeVar("File", bound=PurePath)
 
 
-def list_pictures(source: Path) -> list[Path]:
-    """The file itself, whatever its name, or a folder's pictures."""
+def list_images(source: Path) -> list[Path]:
+    """The file itself, whatever its name, or a folder's images."""
     files = list_files(source)
-    return only_pictures(files, source) if source.is_dir() else files
+    return only_images(files, source) if source.is_dir() else files
 
 
-def only_pictures(files: Iterable[File], folder: object) -> list[File]:
-    """Of the `files` in a `folder`. Labels and the like are passed over in silence, but a picture never is."""
+def only_images(files: Iterable[File], folder: object) -> list[File]:
+    """Of the `files` in a `folder`. Labels and the like are passed over in silence, but an image never is."""
     files = list(files)
-    if others := [file for file in files if file.suffix.lower() in _OTHER_PICTURES]:
-        log.warning("leaving out pictures of a kind that is not read: %d, such as %s", len(others), others[0])
-    if not (pictures := [file for file in files if file.suffix.lower() in PICTURE_SUFFIXES]):
-        raise InputError(f"{folder} holds no pictures ({' '.join(sorted(PICTURE_SUFFIXES))})")
-    return pictures
+    if others := [file for file in files if file.suffix.lower() in _OTHER_IMAGES]:
+        log.warning("leaving out images of a kind that is not read: %d, such as %s", len(others), others[0])
+    if not (images := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]):
+        raise InputError(f"{folder} holds no images ({' '.join(sorted(IMAGE_SUFFIXES))})")
+    return images
 
 
 def list_files(source: Path) -> list[Path]:

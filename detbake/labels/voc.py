@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from detbake.core.errors import InputError
 from detbake.core.files import read_input, read_text
-from detbake.images.sources import list_files, list_pictures
+from detbake.images.sources import list_files, list_images
 from detbake.labels.dataset import Dataset, Label, LabelledImage, image_ids, numbers
 from detbake.labels.paths import Finder, as_path, folded
 
@@ -97,7 +97,7 @@ def _image_folder(label_folder: Path, source: Path, finder: Finder) -> Path:
 
 def _images_by_stem(folder: Path) -> dict[str, list[Path]]:
     by_stem = defaultdict(list)
-    for image in list_pictures(folder):
+    for image in list_images(folder):
         by_stem[folded(image.stem)].append(image)
     return by_stem
 

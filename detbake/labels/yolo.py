@@ -9,7 +9,7 @@ from typing import Any
 
 from detbake.core.errors import InputError
 from detbake.core.files import read_text
-from detbake.images.sources import list_pictures
+from detbake.images.sources import list_images
 from detbake.labels.dataset import Dataset, LabelledImage, image_ids
 from detbake.labels.names import ordered_names
 from detbake.labels.parsing import read_yaml
@@ -29,7 +29,7 @@ def read_yolo(path: Path, images: Path | None) -> Dataset:
     names = ordered_names(settings["names"], path)
     if settings.get("nc", str(len(names))) != str(len(names)):
         raise InputError(f"{path} has nc: {settings['nc']}, but {len(names)} names")
-    listed = list_pictures(images) if images else _validation_images(path, settings, finder)
+    listed = list_images(images) if images else _validation_images(path, settings, finder)
     files = list({absolute(file): file for file in listed}.values())
     label_files = _label_files(path, files, finder)
     labels, description = read_label_files(label_files, len(names), settings.get("kpt_shape"), path)
@@ -58,7 +58,7 @@ def _validation_images(path: Path, settings: dict[str, Any], finder: Finder) -> 
             if absent := [image for image in images if not finder.find(image)]:
                 raise InputError(f"{len(absent)} of the images in {source} are missing, as {absent[0]} is")
         else:
-            images += list_pictures(source)
+            images += list_images(source)
     if not images:
         raise InputError(f"{path} names no val images: its list is empty")
     return images

@@ -19,30 +19,30 @@ from detbake.deploy.machine import describe_machine
 from detbake.evaluation.evaluate import Evaluation
 from detbake.evaluation.metrics.fidelity import match
 from detbake.evaluation.timing import Timing, time_detectors
-from detbake.images.reading import read_picture
+from detbake.images.reading import read_image
 from detbake.report import plots
 from detbake.validation.results import Link, Validation
 
-_WORST_PHOTOS = 4
-_PHOTO_SIDE = 720
+_WORST_IMAGES = 4
+_IMAGE_SIDE = 720
 _MOST_BOXES = 60
 _TIMED_RUNS = 20
 
 
 @dataclass(frozen=True)
-class _Photo:
+class _Image:
     name: str
     address: str
     """A data: address."""
     size: tuple[int, int]
     sides: list[list[dict[str, Any]]]
-    """The reference's boxes and the artifact's, in pixels of the shown picture."""
+    """The reference's boxes and the artifact's, in pixels of the shown image."""
 
 
 def validation_page(result: Validation, device: Device, metadata: Path | None) -> bytes:
-    photos = [_worst_photos(link) for link in result.links]
+    images = [_worst_images(link) for link in result.links]
     timings = [_time(link, device, metadata) for link in result.artifacts]
-    return _render("validation.html", result=result, photos=photos, timings=timings)
+    return _render("validation.html", result=result, photos=images, timings=timings)
 
 
 def evaluation_page(artifact: Path, result: Evaluation) -> bytes:
@@ -71,19 +71,19 @@ def _time(link: Link, device: Device, metadata: Path | None) -> Timing | None:
         return time_detectors([detector], [Path(str(found.source)) for found in link.found], _TIMED_RUNS)[0]
 
 
-def _worst_photos(link: Link) -> list[_Photo]:
-    order = np.argsort(-link.comparison.badness, kind="stable")[:_WORST_PHOTOS] if link.comparison else ()
-    return [_photo(link.expected[index], link.found[index]) for index in order]
+def _worst_images(link: Link) -> list[_Image]:
+    order = np.argsort(-link.comparison.badness, kind="stable")[:_WORST_IMAGES] if link.comparison else ()
+    return [_image(link.expected[index], link.found[index]) for index in order]
 
 
-def _photo(expected: Detections, found: Detections) -> _Photo:
+def _image(expected: Detections, found: Detections) -> _Image:
     path, data = Path(str(found.source)), io.BytesIO()
-    picture = Image.fromarray(read_picture(path))
-    scale = _PHOTO_SIDE / max(picture.size)
-    size = (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
-    picture.resize(size, Image.Resampling.BILINEAR).save(data, "JPEG", quality=80)
+    image = Image.fromarray(read_image(path))
+    scale = _IMAGE_SIDE / max(image.size)
+    size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+    image.resize(size, Image.Resampling.BILINEAR).save(data, "JPEG", quality=80)
     sides = [_boxes(side, other, scale) for side, other in ((expected, found), (found, expected))]
-    return _Photo(path.name, f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}", size, sides)
+    return _Image(path.name, f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}", size, sides)
 
 
 def _boxes(side: Detections, other: Detections, scale: float) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Results that are written as they come, so that an interrupted run can go on with every photo exactly once."""
+"""Results that are written as they come, so that an interrupted run can go on with every image exactly once."""
 
 import json
 import re
@@ -66,7 +66,7 @@ class Ledger(ABC):
             check_outputs(self._outputs(), inputs, self._overwrite)
 
     def resume(self, settings: dict[str, Any]) -> set[str]:
-        """The photos that are done. Results of other `settings` are never added to; with `overwrite` they go."""
+        """The images that are done. Results of other `settings` are never added to; with `overwrite` they go."""
         manifest = f"{self._notes}run.json"
         with write_errors(self.place):
             if self._holds_anything():
@@ -177,7 +177,7 @@ class Parquet(Ledger):
             self.flush()
 
     def flush(self) -> None:
-        records, self._records = self._records, []  # if this is interrupted, the photos are done again and not twice
+        records, self._records = self._records, []  # if this is interrupted, the images are done again and not twice
         if records:
             pq.write_table(pa.Table.from_pylist(records, _SCHEMA), buffer := pa.BufferOutputStream())
             self._write(f"{self._path}/part-{secrets.token_hex(8)}.parquet", buffer.getvalue().to_pybytes())

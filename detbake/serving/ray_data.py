@@ -23,21 +23,21 @@ from detbake.core.resources import usable_cores
 from detbake.deploy.artifact_files import is_engine, read_engine, sidecar_of
 from detbake.deploy.detector import Detector, warn_of_truncation
 from detbake.images.reading import Encoded
-from detbake.images.sources import list_pictures, only_pictures
+from detbake.images.sources import list_images, only_images
 from detbake.serving.ledger import Ledger, locate
 
 log = logging.getLogger(__name__)
 
 LOCAL = "local"
-_PHOTOS_A_TASK = 32
+_IMAGES_A_TASK = 32
 _FETCHES = 8
 _RETRIES = 4
-"""A photo that kills every worker must end the run, and not hold it for ever."""
+"""An image that kills every worker must end the run, and not hold it for ever."""
 
 
 @dataclass(frozen=True)
 class _Model:
-    """All that a worker needs, so that no file has to be shared but the photos."""
+    """All that a worker needs, so that no file has to be shared but the images."""
 
     files: dict[str, bytes]
     """The artifact first."""
@@ -53,9 +53,9 @@ def predict_with_ray(
     metadata: Path | None,
     **options: Any,
 ) -> tuple[int, list[str]]:
-    """`options` are the Detector's. Returns how many photos there are, and what is wrong with each unreadable one."""
-    photos = list(dict.fromkeys(photo for source in sources for photo in _list(source)))
-    ledger.check([artifact, metadata or sidecar_of(artifact), *map(Path, photos)])
+    """`options` are the Detector's. Returns how many images there are, and what is wrong with each unreadable one."""
+    images = list(dict.fromkeys(image for source in sources for image in _list(source)))
+    ledger.check([artifact, metadata or sidecar_of(artifact), *map(Path, images)])
     if is_engine(artifact):
         plan, described = read_engine(artifact, metadata)
         files = {artifact.name: plan, sidecar_of(artifact).name: described.to_json().encode()}
@@ -70,8 +70,8 @@ def predict_with_ray(
         "size": options["size"],
     }
     done = ledger.resume(settings)
-    waiting = [photo for photo in photos if photo not in done]
-    log.info("%d of %d photos are done already", len(photos) - len(waiting), len(photos))
+    waiting = [image for image in images if image not in done]
+    log.info("%d of %d images are done already", len(images) - len(waiting), len(images))
     unreadable: list[str] = []
     has_warned = False
     try:
@@ -79,9 +79,9 @@ def predict_with_ray(
             needs_gpu = is_engine(artifact) or options["device"] == "cuda"
             takes_gpu = needs_gpu or (options["device"] == "auto" and described.target != "cpu")
             with _connected(address) as ray:
-                tasks = [waiting[start : start + _PHOTOS_A_TASK] for start in range(0, len(waiting), _PHOTOS_A_TASK)]
+                tasks = [waiting[start : start + _IMAGES_A_TASK] for start in range(0, len(waiting), _IMAGES_A_TASK)]
                 results = _run(ray, tasks, _Model(files, options), per_gpu if takes_gpu else 0, needs_gpu)
-                for records, problems in track(results, f"Detecting, {_PHOTOS_A_TASK} photos a step", len(tasks)):
+                for records, problems in track(results, f"Detecting, {_IMAGES_A_TASK} images a step", len(tasks)):
                     ledger.add(records)
                     unreadable += problems
                     if not has_warned and (full := [record for record in records if record.get("truncated")]):
@@ -90,12 +90,12 @@ def predict_with_ray(
     finally:
         ledger.flush()
         ledger.list_unreadable(unreadable)
-    return len(photos), unreadable
+    return len(images), unreadable
 
 
 def _list(source: str) -> list[str]:
     if "://" not in source:
-        return list(map(str, list_pictures(Path(source))))
+        return list(map(str, list_images(Path(source))))
     files, path = locate(source)
     try:
         if files.get_file_info(path).is_file:
@@ -104,9 +104,9 @@ def _list(source: str) -> list[str]:
     except OSError as error:
         raise InputError(f"cannot list {source}: {error}") from error
     inner = sorted(PurePosixPath(entry.path).relative_to(path) for entry in entries if entry.is_file)
-    pictures = only_pictures((file for file in inner if not any(name.startswith(".") for name in file.parts)), source)
+    images = only_images((file for file in inner if not any(name.startswith(".") for name in file.parts)), source)
     base, mark, query = source.partition("?")
-    return [f"{base.rstrip('/')}/{quote(str(picture))}{mark}{query}" for picture in pictures]
+    return [f"{base.rstrip('/')}/{quote(str(image))}{mark}{query}" for image in images]
 
 
 @contextmanager
@@ -151,7 +151,7 @@ def _run(ray: Any, tasks: list[list[str]], model: _Model, per_gpu: int, needs_gp
         model = _Model(model.files, model.options | {"device": "cpu", "threads": 1})
     count = min(count, len(tasks))
     log.info("Running in %d Ray actors", count)
-    items = ray.data.from_items([{"photos": json.dumps(task)} for task in tasks], override_num_blocks=len(tasks))
+    items = ray.data.from_items([{"images": json.dumps(task)} for task in tasks], override_num_blocks=len(tasks))
     results = items.map(
         _Worker,
         fn_constructor_args=(ray.put(model), Path.cwd()),
@@ -176,17 +176,17 @@ class _Worker:
         self._folder, self._fetchers = folder, ThreadPoolExecutor(_FETCHES)
 
     def __call__(self, task: dict[str, str]) -> dict[str, str]:
-        fetched = list(self._fetchers.map(self._fetch, json.loads(task["photos"])))
+        fetched = list(self._fetchers.map(self._fetch, json.loads(task["images"])))
         problems = [item for item in fetched if isinstance(item, str)]
-        pictures = [item for item in fetched if isinstance(item, Encoded)]
-        results = self._detector.stream(pictures, on_error=lambda error: problems.append(str(error)))
+        images = [item for item in fetched if isinstance(item, Encoded)]
+        results = self._detector.stream(images, on_error=lambda error: problems.append(str(error)))
         return {"result": json.dumps([[found.to_dict() for found in results], problems])}
 
-    def _fetch(self, photo: str) -> Encoded | str:
-        """The picture, or what is wrong with it."""
+    def _fetch(self, image: str) -> Encoded | str:
+        """The image, or what is wrong with it."""
         try:
-            files, path = locate(photo if "://" in photo else str(self._folder / photo))
+            files, path = locate(image if "://" in image else str(self._folder / image))
             with files.open_input_stream(path, compression=None) as file:
-                return Encoded(file.read(), photo)
+                return Encoded(file.read(), image)
         except (OSError, InputError) as error:
-            return f"cannot read {photo}: {error}"
+            return f"cannot read {image}: {error}"

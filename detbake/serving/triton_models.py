@@ -15,12 +15,12 @@ from detbake.core.settings import INPUT_NAME, SERVED_INPUT, SERVED_OUTPUTS
 from detbake.deploy.detector import Detector
 from detbake.deploy.runner import Prepared, finish_outputs
 from detbake.images.letterbox import as_batch, fit
-from detbake.images.reading import Encoded, read_picture
+from detbake.images.reading import Encoded, read_image
 from detbake.plugins.reference import NmsOutputs
 
 
 class Pipeline:
-    """Encoded pictures to boxes in their own pixels: a `Detector` whose runner is the network model."""
+    """Encoded images to boxes in their own pixels: a `Detector` whose runner is the network model."""
 
     def initialize(self, arguments: dict[str, str]) -> None:
         config = json.loads(arguments["model_config"])
@@ -30,17 +30,17 @@ class Pipeline:
         self._detector = Detector.from_runner(runner)
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        """Triton has batched these, and each may hold several pictures."""
+        """Triton has batched these, and each may hold several images."""
         groups = [
             [
-                Encoded(data, f"picture {row} of request {index}")
+                Encoded(data, f"image {row} of request {index}")
                 for row, data in enumerate(_input(request, SERVED_INPUT).flat)
             ]
             for index, request in enumerate(requests)
         ]
-        results = self._detector.stream([picture for group in groups for picture in group], on_error=lambda error: None)
+        results = self._detector.stream([image for group in groups for image in group], on_error=lambda error: None)
         found = {result.source: result for result in results}
-        return [_respond([found.get(picture.source) for picture in group]) for group in groups]
+        return [_respond([found.get(image.source) for image in group]) for group in groups]
 
 
 def _input(request: Any, name: str) -> np.ndarray:
@@ -50,7 +50,7 @@ def _input(request: Any, name: str) -> np.ndarray:
 def _respond(results: Sequence[Detections | None]) -> Any:
     found = [result for result in results if result is not None]
     if len(found) < len(results):
-        problem = f"picture {results.index(None)} is damaged, or not a JPEG, PNG, WebP, BMP or TIFF"
+        problem = f"image {results.index(None)} is damaged, or not a JPEG, PNG, WebP, BMP or TIFF"
         return triton.InferenceResponse(error=triton.TritonError(problem, triton.TritonError.INVALID_ARG))
     shape = (len(found), max(1, *map(len, found)))  # Triton cannot send an empty list of strings
     columns = [
@@ -76,8 +76,8 @@ class _NetworkRunner:
     def __init__(self, metadata: Metadata, model: str, batch_size: int) -> None:
         self.metadata, self.description, self.batch_size = metadata, model, batch_size
 
-    def prepare(self, picture: Any, color: Any) -> Prepared:
-        return Prepared(*fit(read_picture(picture, color), self.metadata))
+    def prepare(self, image: Any, color: Any) -> Prepared:
+        return Prepared(*fit(read_image(image, color), self.metadata))
 
     def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
         _, *names = self.metadata.layouts()

@@ -21,8 +21,8 @@ from detbake.deploy.runner import input_size
 from detbake.evaluation.metrics.accuracy import measure_accuracy
 from detbake.evaluation.metrics.fidelity import FLOOR, measure_fidelity
 from detbake.graph.artifact import read_artifact
-from detbake.images.reading import read_picture
-from detbake.images.sources import list_pictures
+from detbake.images.reading import read_image
+from detbake.images.sources import list_images
 from detbake.labels.dataset import Dataset
 from detbake.labels.reading import read_dataset
 from detbake.models.families.custom.loader import CustomModel
@@ -86,7 +86,7 @@ def validate(
     if dataset:
         photos = [image.path for image in dataset.images]
     else:
-        photos = list(map(Path, images)) if isinstance(images, list) else list_pictures(Path(images or ""))
+        photos = list(map(Path, images)) if isinstance(images, list) else list_images(Path(images or ""))
     links = sorted((_link(Path(artifact), metadata) for artifact in artifacts), key=_place_in_chain)
     file = None if expected is None else read_expected(Path(expected), photos, dataset)
     given, least = Overrides(set).texts, Int8Budget(min_agreement).min_agreement
@@ -151,7 +151,7 @@ class _Chain:
     loaded: LoadedCheckpoint
     reload: Callable[[Mapping[str, str]], LoadedCheckpoint]
     """With further `--set` values."""
-    photos: list[Path]
+    images: list[Path]
     dataset: Dataset | None
     min_agreement: float
     device: Device
@@ -168,7 +168,7 @@ class _Chain:
     def judge_pipeline(self, link: Link, file: ExpectedFile) -> Link:
         reference, detect = self._reference(link.metadata).found, partial(self._detect, link)
         subject = Subject(link, self.loaded.model, reference, detect, lambda values: self.reload(values).model)
-        return check_pipeline(subject, file, self.photos, self.dataset)
+        return check_pipeline(subject, file, self.images, self.dataset)
 
     def judge(self, link: Link, earlier: Sequence[Link], layers: bool) -> None:
         model, metadata = self.loaded.model, link.metadata
@@ -198,7 +198,7 @@ class _Chain:
             return
         exceeded = self._compare(link, earlier)
         assert link.comparison is not None
-        worst_first = [self.photos[index] for index in np.argsort(-link.comparison.badness, kind="stable")]
+        worst_first = [self.images[index] for index in np.argsort(-link.comparison.badness, kind="stable")]
         link.fault = self._find_fault(link, worst_first[:_IMAGES_FOR_STAGES], exceeded)
         link.state = "failed" if link.fault else "passed"
         link.notes += self._doubts
@@ -213,16 +213,16 @@ class _Chain:
         with Detector(link.artifact, conf=conf, **options) as detector:
             is_function = link.metadata.nms_form == "plugin" and not engine
             link.runtime = detector.runtime + "; the NMS node ran as its ONNX function, not as the plugin" * is_function
-            return list(track(detector.stream(self.photos), f"Detecting with {link.artifact.name}", len(self.photos)))
+            return list(track(detector.stream(self.images), f"Detecting with {link.artifact.name}", len(self.images)))
 
     @cached_property
     def _doubts(self) -> list[str]:
         """Signs in the batch norms that the network is not run as it was trained."""
-        return doubts(self.loaded.model, [read_picture(image) for image in self.photos[:_IMAGES_FOR_STAGES]])
+        return doubts(self.loaded.model, [read_image(image) for image in self.images[:_IMAGES_FOR_STAGES]])
 
     def _reference(self, metadata: Metadata) -> Reference:
         if (key := (metadata.size, metadata.minimal_padding, metadata.nms)) not in self._references:
-            self._references[key] = run_reference(self.loaded.model, metadata, self.photos)
+            self._references[key] = run_reference(self.loaded.model, metadata, self.images)
         return self._references[key]
 
     def _compare(self, link: Link, earlier: Sequence[Link]) -> dict[int, str]:
@@ -248,15 +248,15 @@ class _Chain:
 
         exceeded = reference.limits_exceeded(metadata.nms_form, metadata)
         for limit in sorted(set(exceeded.values())):
-            photos = [self.photos[index].name for index in exceeded if exceeded[index] == limit]
-            link.notes.append(f"Images past the {metadata.nms_form} form's {limit}: {len(photos)}, such as {photos[0]}")
+            images = [self.images[index].name for index in exceeded if exceeded[index] == limit]
+            link.notes.append(f"Images past the {metadata.nms_form} form's {limit}: {len(images)}, such as {images[0]}")
         if nms.rule != self.loaded.model.nms.rule:
             link.notes.append(
                 f"Both sides suppress by {nms.rule}, where upstream's rule is {self.loaded.model.nms.rule}"
             )
         return exceeded
 
-    def _find_fault(self, link: Link, photos: Sequence[Path], exceeded: dict[int, str]) -> Fault | None:
+    def _find_fault(self, link: Link, images: Sequence[Path], exceeded: dict[int, str]) -> Fault | None:
         model, metadata, comparison = self.loaded.model, link.metadata, link.comparison
         assert comparison is not None
 
@@ -268,7 +268,7 @@ class _Chain:
                 raise StageError("network", f"it is a {metadata.family}, and the checkpoint a {self.loaded.family}")
             check_preprocess(model, metadata)
             if not is_engine(link.artifact):
-                check_graph(read_artifact(link.artifact)[0], model, metadata, photos)
+                check_graph(read_artifact(link.artifact)[0], model, metadata, images)
         except StageError as error:
             return at_stage(error.stage, error.reason)
         if not comparison.expected and not comparison.found:
@@ -279,7 +279,7 @@ class _Chain:
             return None
         if metadata.precision == "int8" and comparison.fidelity is None:
             return Fault(None, problem, "use images that show its classes")
-        within = [index for index in range(len(self.photos)) if index not in exceeded]
+        within = [index for index in range(len(self.images)) if index not in exceeded]
         if exceeded and metadata.precision != "int8":
             expected, found = ([side[index] for index in within] for side in (link.expected, link.found))
             if not within or not compare(expected, found, metadata).problem(metadata.precision, 0):

@@ -17,21 +17,21 @@ from detbake.export.checks.stages import HEAD_TOLERANCE, rms, spread_of
 from detbake.export.pipeline import float_graph
 from detbake.graph.session import cpu_session
 from detbake.images.letterbox import as_input, fit
-from detbake.images.reading import read_picture
+from detbake.images.reading import read_image
 from detbake.models.model import Model
 
 _TENSORS_AT_ONCE = 100
 """Keeps a large model's activations within memory."""
 
 
-def first_diverging_layer(exported: onnx.ModelProto, model: Model, metadata: Metadata, photo: Path) -> str:
+def first_diverging_layer(exported: onnx.ModelProto, model: Model, metadata: Metadata, image: Path) -> str:
     reference = float_graph(model, replace(metadata, precision="fp32", preprocess=model.preprocess))
     shared = {name for node in reference.graph.node for name in node.output}
     # Past the network, the least change in a score reorders the cells, and tensors can no longer be compared.
     scopes = ("input/", "network/")
     makers = {name: node for node in exported.graph.node if node.name.startswith(scopes) for name in node.output}
     names = [name for name in makers if name in shared]
-    canvas = fit(read_picture(photo), replace(metadata, preprocess=model.preprocess))[0][None]
+    canvas = fit(read_image(image), replace(metadata, preprocess=model.preprocess))[0][None]
     feed = {INPUT_NAME: as_input(canvas.repeat(metadata.batch or 1, axis=0), metadata)}
     limit, worst = HEAD_TOLERANCE[metadata.precision], (0.0, "none")
     for start in range(0, len(names), _TENSORS_AT_ONCE):

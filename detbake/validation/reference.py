@@ -13,7 +13,7 @@ from detbake.core.progress import track
 from detbake.core.settings import DEFAULT_CANDIDATES, NmsForm, NmsSettings
 from detbake.evaluation.metrics.fidelity import FLOOR
 from detbake.images.letterbox import fit, normalise
-from detbake.images.reading import read_picture
+from detbake.images.reading import read_image
 from detbake.models.model import Model
 from detbake.plugins.reference import efficient_nms, ranked_pairs, static_demand
 from detbake.plugins.static_form import DEPTH, ROOM
@@ -28,7 +28,7 @@ class Reference:
     found: list[Detections]
     """Down to the lowest scores."""
     candidates: list[int]
-    """For each photo, the box-class pairs that reach the deployed threshold."""
+    """For each image, the box-class pairs that reach the deployed threshold."""
     static_limits: list[str | None]
     """For each image, the limit of the static form that its overlaps exceed, if any."""
 
@@ -41,16 +41,16 @@ class Reference:
 
 
 @torch.no_grad()
-def run_reference(model: Model, metadata: Metadata, photos: Sequence[Path]) -> Reference:
+def run_reference(model: Model, metadata: Metadata, images: Sequence[Path]) -> Reference:
     """At the size and NMS settings of `metadata`, and with the model's own preprocessing."""
     reference, nms = Reference([], [], []), metadata.nms
     lowest, most = replace(nms, conf=min(nms.conf, FLOOR)), max(_MOST_PAIRS, nms.candidate_cap())
-    for photo in track(photos, "Detecting in PyTorch"):
-        canvas, at = fit(read_picture(photo), replace(metadata, preprocess=model.preprocess))
+    for image in track(images, "Detecting in PyTorch"):
+        canvas, at = fit(read_image(image), replace(metadata, preprocess=model.preprocess))
         heads = model.network(torch.from_numpy(normalise(canvas[None], model.preprocess)))
         boxes, scores = (v.numpy() for v in model.decoder.decode_best(heads, canvas.shape[:2], most, False))
         outputs = efficient_nms(boxes, scores, lowest, most if nms.rule != "matrix" else 2 * DEFAULT_CANDIDATES)
-        reference.found.append(Detections.from_outputs(outputs, 0, at, metadata.class_names, str(photo), nms.max_det))
+        reference.found.append(Detections.from_outputs(outputs, 0, at, metadata.class_names, str(image), nms.max_det))
         reference.candidates.append(len(ranked_pairs(scores[0], nms, np.iinfo(np.int32).max)[0]))
         reference.static_limits.append(_static_limit(boxes[0], scores[0], nms))
     return reference

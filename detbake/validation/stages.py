@@ -14,7 +14,7 @@ from detbake.export.checks.probe import Probe
 from detbake.export.checks.stages import check_candidates, check_heads, check_nms
 from detbake.export.tracing import network_rule
 from detbake.images.letterbox import fit, normalise
-from detbake.images.reading import read_picture
+from detbake.images.reading import read_image
 from detbake.models.model import Model
 from detbake.plugins.plugin_form import PLUGIN_NAME, plugin_fields
 
@@ -29,11 +29,11 @@ def check_preprocess(model: Model, metadata: Metadata) -> None:
         raise StageError("preprocess", f"the metadata has {'; '.join(faults)}")
 
 
-def check_graph(exported: onnx.ModelProto, model: Model, metadata: Metadata, photos: Sequence[Path]) -> None:
+def check_graph(exported: onnx.ModelProto, model: Model, metadata: Metadata, images: Sequence[Path]) -> None:
     """Raises StageError. The metadata must have passed `check_preprocess`."""
     probe, runs = Probe(exported, model, metadata), []
-    for photo in photos:
-        canvas = fit(read_picture(photo), metadata)[0][None]
+    for image in images:
+        canvas = fit(read_image(image), metadata)[0][None]
         runs.append(seen := probe.run(canvas.repeat(metadata.batch or 1, axis=0)))
         _check_pixels(seen.pixels[-1:], normalise(canvas, network_rule(metadata)))
         heads = [head[-1:] for head in seen.heads]

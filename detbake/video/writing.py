@@ -72,13 +72,11 @@ class _Encoder:
             pixels = np.pad(pixels, [(0, side % 2) for side in pixels.shape[:2]] + [(0, 0)], "edge")
         if self._tick < 0:
             codec.height, codec.width = pixels.shape[:2]
-        picture = av.VideoFrame.from_ndarray(pixels, "rgb24")
-        picture = picture.reformat(
-            codec.width, codec.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
-        )
+        image = av.VideoFrame.from_ndarray(pixels, "rgb24")
+        image = image.reformat(codec.width, codec.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
         self._tick = max(self._tick + 1, round(frame.timestamp / _TICK))
-        picture.pts, picture.time_base = self._tick, _TICK
-        self._container.mux(self._stream.encode(picture))
+        image.pts, image.time_base = self._tick, _TICK
+        self._container.mux(self._stream.encode(image))
 
     def finish(self) -> None:
         if self._tick < 0:

@@ -35,14 +35,14 @@ class Darknet:
     def shapes(self) -> None:
         return None
 
-    def detect(self, weights: Path, pictures: list[np.ndarray]) -> list[np.ndarray]:
+    def detect(self, weights: Path, images: list[np.ndarray]) -> list[np.ndarray]:
         cfg = weights.with_suffix(".cfg")
         network = c.c_void_p(self.library.load_network(bytes(cfg), bytes(weights), 0))
-        return [self._detect(network, cfg.read_text(), picture) for picture in pictures]
+        return [self._detect(network, cfg.read_text(), image) for image in images]
 
-    def _detect(self, network: c.c_void_p, cfg: str, picture: np.ndarray) -> np.ndarray:
-        library, (height, width) = self.library, picture.shape[:2]
-        planes = np.ascontiguousarray(picture.transpose(2, 0, 1) / np.float32(255))
+    def _detect(self, network: c.c_void_p, cfg: str, image: np.ndarray) -> np.ndarray:
+        library, (height, width) = self.library, image.shape[:2]
+        planes = np.ascontiguousarray(image.transpose(2, 0, 1) / np.float32(255))
         is_padded = "[region]" in cfg or "letter_box=1" in cfg
         fit = library.letterbox_image if is_padded else library.resize_image
         fitted = fit(_Image(width, height, 3, planes.ctypes.data_as(_FLOATS)), *self.case.size[::-1])

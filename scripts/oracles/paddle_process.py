@@ -20,16 +20,16 @@ class Paddle:
         subprocess.run([*self.command, self.folder / "blank.pdparams"], check=True)
         return {name: list(value.shape) for name, value in read_pdparams(self.folder / "blank.pdparams").items()}
 
-    def detect(self, weights: Path, pictures: list[np.ndarray]) -> list[np.ndarray]:
-        files = [self.folder / f"{index}.npy" for index in range(len(pictures))]
-        for file, picture in zip(files, pictures, strict=True):
-            np.save(file, picture)
+    def detect(self, weights: Path, images: list[np.ndarray]) -> list[np.ndarray]:
+        files = [self.folder / f"{index}.npy" for index in range(len(images))]
+        for file, image in zip(files, images, strict=True):
+            np.save(file, image)
         subprocess.run([*self.command, weights, *files], check=True)
         return [np.load(file) for file in files]
 
 
-def _run(config: str, height: str, width: str, weights: str, *pictures: str) -> None:
-    """With no pictures, save a blank model. Else replace each picture's file with its detections."""
+def _run(config: str, height: str, width: str, weights: str, *images: str) -> None:
+    """With no images, save a blank model. Else replace each image's file with its detections."""
     import paddle
     from ppdet.core.workspace import create, load_config, merge_config
     from ppdet.data import transform
@@ -39,12 +39,12 @@ def _run(config: str, height: str, width: str, weights: str, *pictures: str) -> 
     if "nms" in settings.get("BBoxPostProcess", {}):
         settings["BBoxPostProcess"]["nms"]["nms_top_k"] = 10_000
     model = create(settings.architecture)
-    if not pictures:
+    if not images:
         paddle.save(model.state_dict(), weights)
         return
     assert model.set_state_dict(paddle.load(weights)) == ([], [])
     model.eval()
-    for file in pictures:
+    for file in images:
         pixels = np.load(file)
         sample = {"image": pixels, "im_shape": np.float32(pixels.shape[:2]), "scale_factor": np.ones(2, np.float32)}
         for step in settings["TestReader"]["sample_transforms"][1:]:

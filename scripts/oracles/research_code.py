@@ -22,13 +22,13 @@ class _Oracle:
         return {name: list(value.shape) for name, value in state if not name.endswith("num_batches_tracked")}
 
     @torch.no_grad()
-    def detect(self, weights: Path, pictures: list[np.ndarray]) -> list[np.ndarray]:
+    def detect(self, weights: Path, images: list[np.ndarray]) -> list[np.ndarray]:
         state = next(iter(torch.load(weights).values()))
         self.model.load_state_dict({name.removeprefix("module."): value for name, value in state.items()})
         self.model.eval()
-        return [self._detect(picture) for picture in pictures]
+        return [self._detect(image) for image in images]
 
-    def _detect(self, picture: np.ndarray) -> np.ndarray:
+    def _detect(self, image: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
 
@@ -57,11 +57,11 @@ class Fcos(_Oracle):
         settings.merge_from_list(["MODEL.FCOS.NUM_CLASSES", 4, *sizes])
         self.model, self.transform = build_detection_model(settings), build_transforms(settings, is_train=False)
 
-    def _detect(self, picture: np.ndarray) -> np.ndarray:
+    def _detect(self, image: np.ndarray) -> np.ndarray:
         from fcos_core.structures.bounding_box import BoxList
 
-        size = picture.shape[1::-1]
-        pixels, _ = self.transform(Image.fromarray(picture), BoxList(torch.zeros(0, 4), size))
+        size = image.shape[1::-1]
+        pixels, _ = self.transform(Image.fromarray(image), BoxList(torch.zeros(0, 4), size))
         with patch.object(Tensor, "view", Tensor.reshape):  # torch 1.0 made more results contiguous
             found = self.model(pixels[None])[0].resize(size)
         return np.column_stack([found.bbox, found.get_field("scores"), found.get_field("labels") - 1])
@@ -91,7 +91,7 @@ class CenterNet(_Oracle):
             self.detector = CtdetDetector(options)
         self.model = self.detector.model
 
-    def _detect(self, picture: np.ndarray) -> np.ndarray:
+    def _detect(self, image: np.ndarray) -> np.ndarray:
         with patch("torch.cuda.synchronize"):
-            results = self.detector.run(np.ascontiguousarray(picture[..., ::-1]))["results"]
+            results = self.detector.run(np.ascontiguousarray(image[..., ::-1]))["results"]
         return np.array([[*row, label - 1] for label, rows in results.items() for row in rows])

@@ -29,7 +29,7 @@ def test_bench_side_by_side(exported, shapes, tmp_path):
         assert f"{timing['throughput']:.1f} at batch {batch}" in result.stdout
 
 
-def test_bench_needs_no_pictures(exported):
+def test_bench_needs_no_images(exported):
     assert "generated 1080p" in run("bench", exported(), "--runs", 1).stdout
 
 

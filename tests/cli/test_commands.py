@@ -120,13 +120,13 @@ def test_errors_in_a_real_process(tmp_path):
 
 
 def test_no_output_replaces_an_input(exported, shapes, tmp_path):
-    model, photo = shutil.copy(exported(), tmp_path), shutil.copy(shapes / "00.png", tmp_path)
+    model, image = shutil.copy(exported(), tmp_path), shutil.copy(shapes / "00.png", tmp_path)
     for arguments in (
         ["export", model, "-o", model],
         ["build", model, "-o", model],
-        ["predict", model, photo, "--jsonl", photo],
-        ["predict", model, photo, "--jsonl", model],
-        ["predict", model, photo, "--save", tmp_path],
+        ["predict", model, image, "--jsonl", image],
+        ["predict", model, image, "--jsonl", model],
+        ["predict", model, image, "--save", tmp_path],
     ):
         result = run(*arguments)
         assert result.exit_code == 2
@@ -137,7 +137,7 @@ def test_predicting_a_folder_with_a_bad_file_and_equal_names(exported, shapes, t
     for name, source in (("in/a/猫.png", "00.png"), ("in/b/猫.png", "01.png")):
         (tmp_path / name).parent.mkdir(parents=True)
         shutil.copy(shapes / source, tmp_path / name)
-    (tmp_path / "in/a/bad.jpg").write_text("not a picture")
+    (tmp_path / "in/a/bad.jpg").write_text("not an image")
     result = run(
         "predict", exported(), tmp_path / "in", "--jsonl", tmp_path / "found.jsonl", "--save", tmp_path / "out"
     )

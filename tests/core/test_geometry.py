@@ -15,7 +15,7 @@ def test_boxes_return_to_a_full_hd_frame(placement, box):
     assert at.restore(np.array([[100, 240, 200, 340]])).tolist() == [box]
 
 
-def test_boxes_are_clipped_to_the_picture():
+def test_boxes_are_clipped_to_the_image():
     at = place((1080, 1920), (640, 640), Preprocess())
     assert at.restore(np.array([[-5, 0, 700, 640]])).tolist() == [[0, 0, 1920, 1080]]
 
@@ -74,6 +74,6 @@ def test_a_drawn_box_comes_back_under_any_rule(interpolation, seed):
 @pytest.mark.parametrize(
     "fault", [{"divisor": float("nan")}, {"divisor": None}, {"std": (1, 0, 1)}, {"mean": "abc"}, {"pad": (0.5, 0, 0)}]
 )
-def test_a_rule_that_would_give_no_picture_is_refused(fault):
+def test_a_rule_that_would_give_no_image_is_refused(fault):
     with pytest.raises(InputError, match=next(iter(fault))):
         Preprocess(**fault)

@@ -47,8 +47,8 @@ def export_family(seeded_model, recorded_model, exported):
 @pytest.fixture(scope="session")
 def few_shapes(shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("few")
-    for picture in sorted(shapes.iterdir())[:8]:
-        (folder / picture.name).symlink_to(picture)
+    for image in sorted(shapes.iterdir())[:8]:
+        (folder / image.name).symlink_to(image)
     return folder
 
 

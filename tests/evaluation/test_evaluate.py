@@ -35,7 +35,7 @@ def test_names_that_do_not_match_are_an_error_with_a_remedy(exported, labelled_s
     assert evaluate(exported(), labels, names=["b", "c", "a"]).accuracy.map50 < 0.5
 
 
-def test_labels_for_a_picture_of_another_size(exported, labelled_shapes):
+def test_labels_for_an_image_of_another_size(exported, labelled_shapes):
     labels = labelled_shapes()["coco"]
     labels.write_text(labels.read_text().replace('"width": 400', '"width": 800'))
     with pytest.raises(InputError, match=r"01\.png is 400 wide and 300 high, but its labels were made for 800"):
@@ -55,10 +55,10 @@ def test_no_output_replaces_the_labels_or_another_output(exported, labelled_shap
 
 def accuracy_of(rows, tmp_path):
     labels = [Label((0, 0, 10, 10), 0), Label((20, 0, 30, 10), 0), Label((40, 0, 50, 10), 0)]
-    picture = LabelledImage(tmp_path, 1, [*labels, Label((0, 50, 99, 99), 0, is_ignored=True)])
+    image = LabelledImage(tmp_path, 1, [*labels, Label((0, 50, 99, 99), 0, is_ignored=True)])
     rows = np.array(rows, np.float32).reshape(-1, 5)
     found = Detections(rows[:, :4], rows[:, 4], np.zeros(len(rows), int), ["a"] * len(rows), 100, 100)
-    return measure_accuracy(Dataset(tmp_path, "", ["a"], [1], [picture]), [found], np.array([0]))
+    return measure_accuracy(Dataset(tmp_path, "", ["a"], [1], [image]), [found], np.array([0]))
 
 
 def test_the_threshold_of_best_f1_by_hand(tmp_path):

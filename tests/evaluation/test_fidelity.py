@@ -9,7 +9,7 @@ from detbake import Detections
 from detbake.evaluation.metrics.fidelity import measure_fidelity
 
 
-def pictures(noise, count=16):
+def images(noise, count=16):
     results = []
     for seed in range(count):
         rng, jitter = np.random.default_rng(seed), np.random.default_rng(100 + seed)
@@ -45,28 +45,26 @@ def as_coco(found, conf):
 
 
 def test_agreement_is_pycocotools_average_precision():
-    evaluation = COCOeval(as_coco(pictures(0), 0.25), as_coco(pictures(3), 0), "bbox")
+    evaluation = COCOeval(as_coco(images(0), 0.25), as_coco(images(3), 0), "bbox")
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
     assert 30 < 100 * evaluation.stats[0] < 90
-    assert measure_fidelity(pictures(0), pictures(3), 0.25).agreement == pytest.approx(
-        100 * evaluation.stats[0], abs=0.01
-    )
+    assert measure_fidelity(images(0), images(3), 0.25).agreement == pytest.approx(100 * evaluation.stats[0], abs=0.01)
 
 
 def test_sunken_scores_show_only_in_drift_and_recall():
-    fidelity = measure_fidelity(pictures(0), [replace(f, scores=f.scores * 0.2) for f in pictures(0)], 0.25)
+    fidelity = measure_fidelity(images(0), [replace(f, scores=f.scores * 0.2) for f in images(0)], 0.25)
     assert (fidelity.agreement, fidelity.recall) == (100, 0)
     assert fidelity.score_drift < -0.4
 
 
-def test_more_photos_leave_less_doubt():
-    few, many = (measure_fidelity(pictures(0, n), pictures(3, n), 0.25).agreement_error for n in (8, 200))
+def test_more_images_leave_less_doubt():
+    few, many = (measure_fidelity(images(0, n), images(3, n), 0.25).agreement_error for n in (8, 200))
     assert few > 2 * many > 0
 
 
 def test_finding_nothing_is_no_agreement():
-    nothing = [found.above(1) for found in pictures(0)]
+    nothing = [found.above(1) for found in images(0)]
     assert measure_fidelity(nothing, nothing, 0.25) is None
-    assert measure_fidelity(pictures(0), nothing, 0.25).agreement == 0
+    assert measure_fidelity(images(0), nothing, 0.25).agreement == 0

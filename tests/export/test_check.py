@@ -7,7 +7,7 @@ import pytest
 from detbake import CheckError, Detector, export_onnx
 from detbake.core.settings import NmsSettings
 from detbake.export import pipeline
-from detbake.export.checks.stages import probe_pictures
+from detbake.export.checks.stages import probe_images
 from detbake.graph.artifact import to_onnx
 from detbake.plugins.attach import attach_nms
 
@@ -40,7 +40,7 @@ def options(seeded_model):
 
 def test_the_probe_holds_no_object(options, exported):
     detector = Detector(exported(**options))
-    assert not any(len(detector(picture, "rgb")) for picture in probe_pictures(detector.metadata.size))
+    assert not any(len(detector(image, "rgb")) for image in probe_images(detector.metadata.size))
 
 
 @pytest.mark.parametrize("fault", FAULTS)

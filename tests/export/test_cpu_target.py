@@ -19,7 +19,7 @@ from tests.support import seeded
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns
 
-PICTURE = make_scene(seeded.SIZE, 7).pixels
+IMAGE = make_scene(seeded.SIZE, 7).pixels
 
 
 @pytest.mark.parametrize("name", ["11", "x", "v5", "retinanet-pickled"])
@@ -33,19 +33,19 @@ def test_selecting_by_score_changes_no_detection(name, options, seeded_model, ex
     files = [
         exported(path, size=seeded.SIZE, **options | {"conf": 0.2}, **target) for target in ({}, {"target": "cpu"})
     ]
-    dense, sparse = (columns(Detector(file, conf=options.get("conf"))(PICTURE, "rgb")) for file in files)
+    dense, sparse = (columns(Detector(file, conf=options.get("conf"))(IMAGE, "rgb")) for file in files)
     assert_same(dense, sparse, least=5 * (options.get("conf") != 1))
 
 
 @pytest.mark.parametrize(
     ("picture", "canvas"), [((100, 400), (64, 256)), ((500, 333), (256, 192)), ((1, 900), (32, 256))]
 )
-def test_a_picture_is_padded_no_more_than_needed(picture, canvas, exported):
-    pixels = np.resize(make_scene((512, 912), 3).pixels[: picture[0], : picture[1]], (*picture, 3))
+def test_an_image_is_padded_no_more_than_needed(image, canvas, exported):
+    pixels = np.resize(make_scene((512, 912), 3).pixels[: image[0], : image[1]], (*image, 3))
     tight = Detector(exported(target="cpu", conf=0.05))
     assert tight.runner.prepare(pixels, "rgb").payload.shape[:2] == canvas
     expected = Detector(exported(size=canvas, conf=0.05))(pixels, "rgb")
-    assert_same(columns(expected), columns(tight(pixels, "rgb")), least=int(picture[0] > 1))  # one row shows nothing
+    assert_same(columns(expected), columns(tight(pixels, "rgb")), least=int(image[0] > 1))  # one row shows nothing
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,9 @@ def test_other_options_work_and_validate(options, exported, shapes):
 def test_a_stream_on_several_workers_keeps_its_order(exported, shapes, monkeypatch):
     monkeypatch.setattr("detbake.deploy.backends.onnxruntime.runner.usable_cores", lambda: 3)
     with Detector(exported(target="cpu")) as detector:
-        pictures = sorted(shapes.iterdir())
+        images = sorted(shapes.iterdir())
         assert detector.runner.streaming().depth == 6
-        for path, found in zip(pictures, detector.stream(iter(pictures)), strict=True):
+        for path, found in zip(images, detector.stream(iter(images)), strict=True):
             assert found.source == str(path)
             assert_same(columns(detector(path)), columns(found))
 
@@ -71,7 +71,7 @@ def test_a_stream_on_several_workers_keeps_its_order(exported, shapes, monkeypat
 def test_a_live_frame_is_answered_before_the_next_is_taken(exported, monkeypatch):
     monkeypatch.setattr("detbake.deploy.backends.onnxruntime.runner.usable_cores", lambda: 3)
     taken = []
-    next(Detector(exported(target="cpu")).stream((taken.append(n) or PICTURE for n in range(9)), "rgb"))
+    next(Detector(exported(target="cpu")).stream((taken.append(n) or IMAGE for n in range(9)), "rgb"))
     assert taken == [0]
 
 

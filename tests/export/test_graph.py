@@ -11,7 +11,7 @@ from PIL import Image
 from detbake import Detector, InputError, export_onnx
 from detbake.demo import CHECKPOINTS
 from detbake.export.checks.probe import with_outputs
-from detbake.images.reading import read_picture
+from detbake.images.reading import read_image
 from detbake.images.scenes import make_scene
 from tests.support import seeded
 from tests.support.compare import assert_same, columns
@@ -72,14 +72,14 @@ def test_forms_and_inputs_find_the_same(name, options, exported, seeded_model):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_dynamic_batch_is_a_true_one(form, exported):
-    pictures = np.stack([make_scene((256, 256), seed).pixels for seed in range(5)])
-    pictures[1] = 0
+    images = np.stack([make_scene((256, 256), seed).pixels for seed in range(5)])
+    images[1] = 0
     batched, solo = exported(nms=form, batch="dynamic", max_det=3), exported(nms=form, max_det=3)
     for order in ([0], [3, 0], [0, 1, 2, 3, 4], [4, 1, 0]):
-        outputs = run(batched, pictures[order])
-        for index, picture in enumerate(order):
-            assert_same(row(run(solo, pictures[[picture]]), 0), row(outputs, index), least=picture != 1)
-    assert run(batched, pictures)[0][1] == 0
+        outputs = run(batched, images[order])
+        for index, image in enumerate(order):
+            assert_same(row(run(solo, images[[image]]), 0), row(outputs, index), least=image != 1)
+    assert run(batched, images)[0][1] == 0
 
 
 @pytest.mark.parametrize("name", ["v5", "v7", "11", "x", "fcos", "retinanet"])
@@ -103,7 +103,7 @@ def test_what_red_becomes(name, family, first, exported, seeded_model, tmp_path)
     pixels = next(node for node in model.graph.node if node.op_type == "Conv").input[0]
     onnx.save(onnx.load_from_string(with_outputs(model, [pixels])), tmp_path / "a.onnx")
     Image.new("RGB", (width, height), "red").save(tmp_path / "red.png")
-    given = run(tmp_path / "a.onnx", read_picture(tmp_path / "red.png")[None])[-1]
+    given = run(tmp_path / "a.onnx", read_image(tmp_path / "red.png")[None])[-1]
     assert given[0, :, 0, 0] == pytest.approx(first, abs=1e-3)
 
 

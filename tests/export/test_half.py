@@ -16,7 +16,7 @@ from detbake.models.loading import load_checkpoint
 from tests.support import seeded
 from tests.support.compare import assert_same, columns
 
-PICTURE = make_scene((256, 256), 5).pixels
+IMAGE = make_scene((256, 256), 5).pixels
 
 
 def typed_graph(path):
@@ -54,21 +54,21 @@ def test_a_tensor_outside_the_range_stays_in_fp32(fragile, exported, tmp_path, c
     wide = [name for name, dtype in conv_types(tmp_path / "a.onnx").items() if dtype == np.float32]
     assert wide == [f"network/backbone.body.layer2.0.{conv}/Conv" for conv in ("conv1", "conv2")]
     assert "stay in FP32" in caplog.text
-    expected, found = (Detector(path)(PICTURE, "rgb") for path in (exported("fcos", conf=0.5), tmp_path / "a.onnx"))
+    expected, found = (Detector(path)(IMAGE, "rgb") for path in (exported("fcos", conf=0.5), tmp_path / "a.onnx"))
     assert_same(columns(expected), columns(found), pixels=0.5, score=0.01)
 
 
 def test_int8_works_around_such_a_tensor(fragile, exported, shapes, rtx, tmp_path):
     file = exported(fragile, precision="int8", calib=shapes, conf=0.5, min_int8=70)
     assert np.dtype(np.float32) in conv_types(file).values()
-    expected, found = (Detector(path)(PICTURE, "rgb") for path in (exported("fcos", conf=0.5), file))
+    expected, found = (Detector(path)(IMAGE, "rgb") for path in (exported("fcos", conf=0.5), file))
     assert_same(columns(expected), columns(found), pixels=3, score=0.05)
     assert build_engine(file, tmp_path / "a.engine").precision == "int8"
 
 
 def test_the_simulated_rounding_shows_what_onnxruntime_hides(fragile, exported):
     model, metadata = load_checkpoint(fragile).model, read_artifact(exported("fcos"))[1]
-    network, pixels = trace_network(model, metadata), seeded.as_batch(PICTURE).numpy()
+    network, pixels = trace_network(model, metadata), seeded.as_batch(IMAGE).numpy()
     expected = model.network(torch.from_numpy(pixels))[1].numpy()
     planned = plan_half(network, [pixels]).keep_float32
     assert np.allclose(run_rounded(network, planned, pixels)[1], expected, atol=0.1)

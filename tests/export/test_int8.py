@@ -13,7 +13,7 @@ from PIL import Image
 from detbake import CheckError, Detector, InputError, export_onnx
 from detbake.demo import CHECKPOINTS
 from detbake.evaluation.metrics.fidelity import measure_fidelity
-from detbake.export.precision.calibration_images import Photos
+from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.export.precision.int8 import quantize, symmetric
 from detbake.export.precision.int8.layout import count_boundaries, find_layers, scale_groups
 from detbake.export.precision.int8.rounding import round_weights
@@ -46,9 +46,9 @@ def maker(tensor):
     return tensor.inputs[0].op if tensor.inputs else None
 
 
-def test_the_demo_keeps_its_accuracy_on_new_pictures(int8, exported):
-    pictures = [make_scene((480, 640), seed).pixels for seed in range(30)]
-    expected, found = (list(Detector(path, conf=0.001).stream(pictures, "rgb")) for path in (exported("fcos"), int8))
+def test_the_demo_keeps_its_accuracy_on_new_images(int8, exported):
+    images = [make_scene((480, 640), seed).pixels for seed in range(30)]
+    expected, found = (list(Detector(path, conf=0.001).stream(images, "rgb")) for path in (exported("fcos"), int8))
     fidelity = measure_fidelity(expected, found, 0.5)
     assert fidelity.agreement > 90
     assert abs(fidelity.score_drift) < 0.01
@@ -95,8 +95,8 @@ def test_it_is_repeatable(int8, shapes, tmp_path):
 def test_dynamic_shapes(name, seeded_model, few, exported):
     options = {"precision": "int8", "calib": few, "min_agreement": 0, "size": seeded.SIZE, "conf": 0.1}
     path = exported(seeded_model(name).path, batch="dynamic", dynamic_size=True, **options)
-    pictures = sorted(few.iterdir())[:3]
-    assert all(map(len, Detector(path, size=320, batch=3).stream(pictures)))
+    images = sorted(few.iterdir())[:3]
+    assert all(map(len, Detector(path, size=320, batch=3).stream(images)))
 
 
 def test_an_unmet_budget_fails_and_writes_nothing(few, tmp_path, monkeypatch):
@@ -122,7 +122,7 @@ def test_sunken_scores_fail_although_the_ranking_holds(few, tmp_path, monkeypatc
     ("case", "message"),
     [
         ("missing", "does not exist"),
-        ("empty", "holds no pictures"),
+        ("empty", "holds no images"),
         ("three", "at least 8 .* got 3"),
         ("blank", "finds nothing"),
         ("unreadable", "cannot decode .*05.png"),
@@ -136,7 +136,7 @@ def test_unusable_calibration(case, message, few, tmp_path):
     for path in paths if case == "blank" else ():
         Image.new("RGB", (256, 256), "black").save(path)
     if case == "unreadable":
-        paths[5].write_text("not a picture")
+        paths[5].write_text("not an image")
     options = {
         "calib": tmp_path / "absent" if case == "missing" else few,
         "min_agreement": 0.9 if case == "fraction" else 90,
@@ -145,8 +145,8 @@ def test_unusable_calibration(case, message, few, tmp_path):
         export_onnx(FCOS, tmp_path / "a.onnx", precision="int8", conf=0.5, **options)
 
 
-def test_judging_photos_are_never_fitted(shapes, exported):
-    fitting, held_out = Photos.find(shapes, read_artifact(exported())[1]).split(8)
+def test_judging_images_are_never_fitted(shapes, exported):
+    fitting, held_out = CalibrationImages.find(shapes, read_artifact(exported())[1]).split(8)
     assert sorted([*fitting.paths, *held_out.paths]) == sorted(shapes.iterdir())
     assert len(held_out) == 6
 

@@ -21,7 +21,7 @@ from detbake.images.letterbox import normalise
 from detbake.models.layers.blocks import Wired, doubled, space_to_depth
 from tests.support.nms import run_graph
 
-PICTURES = np.random.default_rng(0).integers(0, 256, (2, 24, 40, 3), np.uint8)
+IMAGES = np.random.default_rng(0).integers(0, 256, (2, 24, 40, 3), np.uint8)
 
 
 def conv(inputs, outputs, kernel=1, stride=1, **options):
@@ -39,8 +39,8 @@ def operators_after(change, module, rule=None):
     """Asserts that the rewritten graph still computes `module`, at a size other than the traced one."""
     graph = trace(module, {PIXELS: torch.zeros(1, 3, 8, 8)}, ["y"], {PIXELS: {0: "n", 2: "h", 3: "w"}}, 18)
     rewrite(graph, [change])
-    expected = module(torch.from_numpy(normalise(PICTURES, rule or Preprocess()))).detach().numpy()
-    (got,) = run_graph(graph, **{PIXELS: normalise(PICTURES, Preprocess(divisor=1 if rule else 255))})
+    expected = module(torch.from_numpy(normalise(IMAGES, rule or Preprocess()))).detach().numpy()
+    (got,) = run_graph(graph, **{PIXELS: normalise(IMAGES, Preprocess(divisor=1 if rule else 255))})
     np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
     return Counter(node.op for node in graph.nodes)
 

@@ -20,10 +20,10 @@ def test_an_old_onnxruntime(fault, upstream, exported, seeded_model, shapes):
         file, limits = exported(precision="int8", calib=shapes, conf=0.5), {"pixels": 1, "score": 0.02}
     else:
         file, limits = exported(seeded_model("v3u-tiny").path, size=seeded.SIZE), {}
-    pictures = sorted(shapes.iterdir())[:4]
-    done = run_fresh("predict", file, *pictures, "--jsonl", "-", env=os.environ | {"PYTHONPATH": str(old)})
+    images = sorted(shapes.iterdir())[:4]
+    done = run_fresh("predict", file, *images, "--jsonl", "-", env=os.environ | {"PYTHONPATH": str(old)})
     assert "onnxruntime 1.23" in done.stderr
-    for expected, line in zip(Detector(file).stream(pictures), done.stdout.splitlines(), strict=True):
+    for expected, line in zip(Detector(file).stream(images), done.stdout.splitlines(), strict=True):
         assert_same(columns(expected), [json.loads(line)[key] for key in ("boxes", "scores", "class_ids")], **limits)
 
 

@@ -1,4 +1,4 @@
-"""Odd pictures give their clean twins' results by every route. tests/serving/ has the served one."""
+"""Odd images give their clean twins' results by every route. tests/serving/ has the served one."""
 
 import json
 
@@ -9,7 +9,7 @@ from PIL import Image
 from detbake import Detector, evaluate, export_onnx
 from detbake.demo import CHECKPOINTS
 from detbake.images.scenes import make_scene
-from detbake.images.sources import list_pictures
+from detbake.images.sources import list_images
 from tests.support.commands import run_fresh
 from tests.support.compare import assert_same, columns
 from tests.support.images import write_twins
@@ -32,7 +32,7 @@ def test_eval(twins, exported, tmp_path):
     scene, figures = make_scene((240, 320), 5), []
     boxes = [[x1, y1, x2 - x1, y2 - y1] for x1, y1, x2, y2 in scene.boxes.tolist()]
     for folder in twins:
-        names = [str(path.relative_to(folder)) for path in list_pictures(folder)[:-1]]
+        names = [str(path.relative_to(folder)) for path in list_images(folder)[:-1]]
         labels = {
             "images": [{"id": name, "file_name": name, "width": 320, "height": 240} for name in names],
             "categories": [{"id": n, "name": name} for n, name in enumerate(("circle", "square", "triangle"))],

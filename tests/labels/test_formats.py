@@ -42,7 +42,7 @@ def root(formats):
     return formats["yolo"].parent
 
 
-def test_the_formats_agree_and_find_their_pictures(formats):
+def test_the_formats_agree_and_find_their_images(formats):
     coco, yolo, voc = map(contents, formats.values())
     assert coco == yolo == voc
     assert sum(map(len, coco.values())) > 8

@@ -208,11 +208,11 @@ def test_norms_that_saw_no_training_change_nothing(statistics, seeded_model, tmp
 
 
 @pytest.mark.parametrize("file", TRAINED)
-def test_trained_files_raise_no_alarm_and_a_wrong_scale_does(file, data, val_photos):
+def test_trained_files_raise_no_alarm_and_a_wrong_scale_does(file, data, val_images):
     import cv2
 
     model = load_checkpoint(data / file).model
-    images = [cv2.imread(str(path))[..., ::-1].copy() for path in val_photos[:2]]
+    images = [cv2.imread(str(path))[..., ::-1].copy() for path in val_images[:2]]
     assert measure_fit(model.network, model.preprocess).is_genuine
     assert doubts(model) == doubts(model, images) == doubts(model, [image // 6 for image in images]) == []
     (doubt,) = doubts(replace(model, preprocess=replace(model.preprocess, divisor=1.0)), images)

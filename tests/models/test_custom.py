@@ -16,7 +16,7 @@ from detbake.models.loading import load_checkpoint
 from tests.support import recorded, seeded
 from tests.support.compare import assert_same, columns
 
-PICTURE = make_scene(seeded.SIZE, 7).pixels
+IMAGE = make_scene(seeded.SIZE, 7).pixels
 
 
 class Headless(nn.Module):
@@ -52,8 +52,8 @@ def test_the_documented_example(seeded_model, tmp_path, monkeypatch):
     )
     torch.save(Headless(model.module, v8_levels).state_dict(), "weights.pt")
     exec(code.replace("384x640", "192x256").replace("iou=0.6", "iou=0.7"), {})
-    found = Detector("mine.onnx")(PICTURE, "rgb")
-    assert_same(model.detect(PICTURE, 0.25), columns(found), least=10)
+    found = Detector("mine.onnx")(IMAGE, "rgb")
+    assert_same(model.detect(IMAGE, 0.25), columns(found), least=10)
     assert set(found.class_names) <= {"bolt", "nut", "washer"}
 
 
@@ -70,8 +70,8 @@ def anchored(model, **changes):
 def test_anchors_in_one_map_with_free_shapes(seeded_model, tmp_path):
     model = seeded_model("v5")
     export_onnx(anchored(model), tmp_path / "a.onnx", size=128, dynamic_size=True, batch="dynamic")
-    found = Detector(tmp_path / "a.onnx", size=seeded.SIZE)(PICTURE, "rgb")
-    assert_same(model.detect(PICTURE, 0.25), columns(found), least=10)
+    found = Detector(tmp_path / "a.onnx", size=seeded.SIZE)(IMAGE, "rgb")
+    assert_same(model.detect(IMAGE, 0.25), columns(found), least=10)
 
 
 def test_a_heat_map(recorded_model, tmp_path):
@@ -80,7 +80,7 @@ def test_a_heat_map(recorded_model, tmp_path):
     network = Wired(lambda m, x: [m.model(x)], model=built_in.network)
     model = CustomModel(network, case.size, built_in.preprocess, CenterSize("linear"), "heatmap")
     assert export_onnx(model, tmp_path / "a.onnx", conf=recorded.read_record(name)["conf"]).nms.rule == "none"
-    assert_same(recorded.expected(name)[0], columns(Detector(tmp_path / "a.onnx")(case.pictures()[0], "rgb")), least=20)
+    assert_same(recorded.expected(name)[0], columns(Detector(tmp_path / "a.onnx")(case.images()[0], "rgb")), least=20)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
@@ -113,7 +113,7 @@ def test_a_decode_function(precision, seeded_model, shapes, tmp_path):
         theirs = built_in.quantization.fidelity
         assert metadata.quantization.fidelity.agreement >= theirs.agreement - 2 * theirs.agreement_error > 0
     else:
-        assert_same(model.detect(PICTURE, 0.25), columns(Detector(tmp_path / "a.onnx")(PICTURE, "rgb")), least=10)
+        assert_same(model.detect(IMAGE, 0.25), columns(Detector(tmp_path / "a.onnx")(IMAGE, "rgb")), least=10)
 
 
 def test_the_callers_module_is_left_as_it_was(tmp_path):

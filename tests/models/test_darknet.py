@@ -57,12 +57,12 @@ def test_every_stock_cfg_loads(name, data, tmp_path):
     assert model.nms.rule == ("diou" if "v4" in name else "iou")
 
 
-def test_yolo_fastest_scores_as_in_opencv(data, val_photos, upstream, exported, tmp_path):
+def test_yolo_fastest_scores_as_in_opencv(data, val_images, upstream, exported, tmp_path):
     weights = data / "darknet/yolo-fastest-1.1.weights"
     # Left alone, the importer zeroes every score under 0.2.
     cfg = weights.with_suffix(".cfg").read_text().replace("[yolo]", "[yolo]\nthresh=0.001")
     (tmp_path / "a.cfg").write_text(cfg)
-    command = [sys.executable, opencv_darknet.__file__, tmp_path / "a.cfg", weights, "320", *val_photos]
+    command = [sys.executable, opencv_darknet.__file__, tmp_path / "a.cfg", weights, "320", *val_images]
     lines = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(upstream / "opencv4")}).splitlines()
     ours = detect_val(exported(weights, conf=0.001), data, 0.001)
     theirs = [

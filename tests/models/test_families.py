@@ -16,7 +16,7 @@ from tests.support import seeded
 from tests.support.commands import run_fresh
 from tests.support.compare import assert_same, columns, count_matches
 
-PICTURE = make_scene(seeded.SIZE, 7).pixels
+IMAGE = make_scene(seeded.SIZE, 7).pixels
 
 
 ON_CPU = ["v5", "v7-one-class", "v8", "11", "26", "x", "retinanet-v2", "fcos", "ssdlite-pickled"]
@@ -26,11 +26,11 @@ ON_CPU = ["v5", "v7-one-class", "v8", "11", "26", "x", "retinanet-v2", "fcos", "
 def test_finds_what_upstream_finds(name, target, seeded_model, exported):
     model = seeded_model(name)
     size = seeded.OWN_SIZES.get(name, seeded.SIZE)
-    picture = make_scene(size, 7).pixels
-    conf = float(model.detect(picture, 0.05)[1][:60][-2:].mean())  # many detections, and none right at the threshold
+    image = make_scene(size, 7).pixels
+    conf = float(model.detect(image, 0.05)[1][:60][-2:].mean())  # many detections, and none right at the threshold
     detector = Detector(exported(model.path, size=size, conf=conf, target=target))
     assert detector.metadata.family == model.family
-    assert_same(model.detect(picture, conf), columns(detector(picture, "rgb")), least=20)
+    assert_same(model.detect(image, conf), columns(detector(image, "rgb")), least=20)
 
 
 @pytest.mark.parametrize("fault", ["colour order", "anchors", "offset"])
@@ -45,8 +45,8 @@ def test_the_comparison_notices_a_wrong_convention(fault, seeded_model, monkeypa
     }[fault]
     monkeypatch.setattr("detbake.export.pipeline.load_checkpoint", lambda *_: replace(loaded, model=wrong))
     export_onnx(model.path, tmp_path / "wrong.onnx", size=seeded.SIZE, conf=0.2)
-    expected = model.detect(PICTURE, 0.2)
-    found = columns(Detector(tmp_path / "wrong.onnx")(PICTURE, "rgb"))
+    expected = model.detect(IMAGE, 0.2)
+    found = columns(Detector(tmp_path / "wrong.onnx")(IMAGE, "rgb"))
     assert count_matches(expected, found, 1, 0.005) < len(expected[1]) / 2
 
 
@@ -56,7 +56,7 @@ def test_a_trusted_checkpoint_brings_its_own_layers(upstream, tmp_path, monkeypa
     with pytest.raises(InputError, match=r"A2C2f.*--trust-checkpoint"):
         export_onnx(model.path, tmp_path / "a.onnx")
     export_onnx(model.path, tmp_path / "a.onnx", size=seeded.SIZE, conf=0.2, trust_checkpoint=True)
-    assert_same(model.detect(PICTURE, 0.2), columns(Detector(tmp_path / "a.onnx")(PICTURE, "rgb")), least=20)
+    assert_same(model.detect(IMAGE, 0.2), columns(Detector(tmp_path / "a.onnx")(IMAGE, "rgb")), least=20)
     done = run_fresh("export", model.path, "-o", tmp_path / "a.onnx", "--trust-checkpoint")
     assert (done.returncode, "needs its training library" in done.stderr) == (2, True)
 

@@ -16,7 +16,7 @@ from detbake.models.loading import load_checkpoint
 from tests.support import seeded
 from tests.support.compare import assert_same, columns, count_matches
 
-PICTURE = make_scene(seeded.SIZE, 7).pixels
+IMAGE = make_scene(seeded.SIZE, 7).pixels
 
 
 def traced(module, path, opset=12):
@@ -34,16 +34,16 @@ def v5_export(model, path, change=lambda head: None):
 
 
 def assert_finds_the_same(model, file, **options):
-    conf = float(model.detect(PICTURE, 0.05)[1][:60][-2:].mean())
+    conf = float(model.detect(IMAGE, 0.05)[1][:60][-2:].mean())
     metadata = export_onnx(file, file.with_name("ours.onnx"), conf=conf, **options)
     assert metadata.family == model.family
-    assert_same(model.detect(PICTURE, conf), columns(Detector(file.with_name("ours.onnx"))(PICTURE, "rgb")), least=20)
+    assert_same(model.detect(IMAGE, conf), columns(Detector(file.with_name("ours.onnx"))(IMAGE, "rgb")), least=20)
     return metadata
 
 
-def test_yolox_nano_gives_the_detections_of_its_checkpoint(data, val_photos, exported):
+def test_yolox_nano_gives_the_detections_of_its_checkpoint(data, val_images, exported):
     files = exported(data / "weights/yolox_nano.onnx", family="yolox"), exported(data / "weights/yolox_nano.pth")
-    from_onnx, from_checkpoint = (list(Detector(file).stream(val_photos)) for file in files)
+    from_onnx, from_checkpoint = (list(Detector(file).stream(val_images)) for file in files)
     upstream = map(json.loads, (data / "expected/yolox_nano.jsonl").read_text().splitlines())
     for found, twin, line in zip(from_onnx, from_checkpoint, upstream, strict=True):
         assert_same(columns(twin), columns(found), least=0)
@@ -106,10 +106,10 @@ def test_ultralytics_settings_are_kept(name, theirs, kept, seeded_model, tmp_pat
     file = YOLO(tmp_path / "a.pt").export(format="onnx", imgsz=seeded.SIZE, simplify=False, **theirs)
     nms = export_onnx(file, tmp_path / "b.onnx").nms
     assert (nms.conf, nms.iou, nms.max_det, nms.agnostic, nms.multi_label) == kept
-    rows = ort.InferenceSession(file).run(None, {"images": seeded.as_batch(PICTURE).numpy()})[0][0]
+    rows = ort.InferenceSession(file).run(None, {"images": seeded.as_batch(IMAGE).numpy()})[0][0]
     rows = rows[rows[:, 4] >= nms.conf]
     expected = rows[:, :4].clip(0, seeded.SIZE[::-1] * 2), rows[:, 4], rows[:, 5]
-    assert_same(expected, columns(Detector(tmp_path / "b.onnx")(PICTURE, "rgb")), least=10)
+    assert_same(expected, columns(Detector(tmp_path / "b.onnx")(IMAGE, "rgb")), least=10)
 
 
 @pytest.mark.parametrize(("name", "max_wh"), [("v7-fused", 640), ("v7-one-class", 0)])
@@ -126,9 +126,9 @@ def test_yolov7_end2end(name, max_wh, seeded_model, tmp_path):
     nms = export_onnx(file, tmp_path / "b.onnx").nms
     assert (nms.conf, nms.iou, nms.max_det) == (0.2, 0.3, 40)
     session = ort.InferenceSession(file)
-    [rows] = session.run(None, {session.get_inputs()[0].name: seeded.as_batch(PICTURE).numpy()})
+    [rows] = session.run(None, {session.get_inputs()[0].name: seeded.as_batch(IMAGE).numpy()})
     expected = rows[:, 1:5].clip(0, seeded.SIZE[::-1] * 2), rows[:, 6], rows[:, 5]
-    assert_same(expected, columns(Detector(tmp_path / "b.onnx")(PICTURE, "rgb")), least=10)
+    assert_same(expected, columns(Detector(tmp_path / "b.onnx")(IMAGE, "rgb")), least=10)
 
 
 @pytest.mark.parametrize(("config", "channels", "batch"), [("yolo12n.yaml", 3, 2), ("yolov8n.yaml", 1, 1)])
@@ -153,10 +153,10 @@ def test_yolo12_and_one_channel(config, channels, batch, upstream, tmp_path):
     assert table[4:, :256].std() > 0.03 * table[4:, :256].mean()
 
 
-def test_a_published_file_with_a_root_and_one_box_a_class(data, val_photos, exported):
+def test_a_published_file_with_a_root_and_one_box_a_class(data, val_images, exported):
     file = data / "third-party/yolox-with-nms.onnx"
     session, detector, count = ort.InferenceSession(file), Detector(exported(file)), 0
-    for path in val_photos[:16]:
+    for path in val_images[:16]:
         image = cv2.resize(cv2.imread(str(path)), (416, 416))
         [rows] = session.run(None, {"images": image.transpose(2, 0, 1)[None].astype(np.float32)})
         assert_same((rows[:, 3:].clip(0, 416), rows[:, 2], rows[:, 1]), columns(detector(image, "bgr")), least=0)
@@ -175,9 +175,9 @@ def test_yolox_weights_for_normalised_input_are_recognised(data, tmp_path):
     assert load_checkpoint(data / "weights/yolox_nano.onnx").family == "yolox"
 
 
-def test_a_published_fp16_file(data, val_photos, exported):
+def test_a_published_fp16_file(data, val_images, exported):
     detector, matched, count = Detector(exported(data / "third-party/yolov5n-fp16.onnx")), 0, 0
-    for path, line in zip(val_photos[:10], (data / "expected/yolov5n.jsonl").read_text().splitlines(), strict=False):
+    for path, line in zip(val_images[:10], (data / "expected/yolov5n.jsonl").read_text().splitlines(), strict=False):
         expected = [json.loads(line)[key] for key in ("boxes", "scores", "class_ids")]
         matched, count = matched + count_matches(expected, columns(detector(path)), 2, 0.02), count + len(expected[1])
     assert matched >= 0.95 * count > 20  # its weights were rounded to FP16 after fusing
@@ -211,8 +211,8 @@ def test_other_tasks_are_named_without_metadata(version, task, message, upstream
 
 def test_int8_is_as_good_as_from_the_checkpoint(rtx, data, tmp_path):
     (tmp_path / "photos").mkdir()
-    for photo in sorted((data / "coco/calib").iterdir())[:24]:
-        (tmp_path / "photos" / photo.name).symlink_to(photo)
+    for image in sorted((data / "coco/calib").iterdir())[:24]:
+        (tmp_path / "photos" / image.name).symlink_to(image)
     options = {"precision": "int8", "calib": tmp_path / "photos", "min_agreement": 0, "size": 256}
     from_checkpoint, from_onnx = (
         export_onnx(data / f"weights/yolox_nano.{kind}", tmp_path / "a.onnx", **options).quantization.fidelity
@@ -229,7 +229,7 @@ def test_a_modified_decode_is_kept(seeded_model, tmp_path):
 
     model = seeded_model("v5")
     export_onnx(v5_export(model, tmp_path / "a.onnx", shift_the_grid), tmp_path / "b.onnx", batch=2)
-    stock, found = model.detect(PICTURE, 0.25), columns(Detector(tmp_path / "b.onnx")(PICTURE, "rgb"))
+    stock, found = model.detect(IMAGE, 0.25), columns(Detector(tmp_path / "b.onnx")(IMAGE, "rgb"))
     assert count_matches(stock, found, 1, 1e-3) == 0
     assert count_matches(stock, found, 16.1, 1e-3) > 10  # half of the coarsest cell
 

@@ -16,7 +16,7 @@ def test_finds_what_upstream_found(name, recorded_model, exported):
     detector = Detector(exported(recorded_model(name), size=case.size, conf=record["conf"], **case.options))
     assert detector.metadata.family == case.family
     expected = recorded.expected(name)
-    own_size, resized = (columns(detector(picture, "rgb")) for picture in case.pictures())
+    own_size, resized = (columns(detector(image, "rgb")) for image in case.images())
     assert_same(expected[0], own_size, least=20)
     # Another OpenCV rounds some pixels the other way, and PP-YOLO's extra pixel is one of the original's.
     matched = count_matches(expected[1], resized, pixels=0.5, score=0.01)
@@ -26,8 +26,8 @@ def test_finds_what_upstream_found(name, recorded_model, exported):
 @pytest.mark.parametrize("name", ["yolov1-tiny", "yolov4-csp-like", "ppyolo-r18", "fcos-original", "centernet-res18"])
 def test_validate_passes_each_kind_of_resize_and_suppression(name, recorded_model, exported, shapes, tmp_path):
     case, conf = recorded.CASES[name], recorded.read_record(name)["conf"]
-    for picture in sorted(shapes.iterdir())[:3]:
-        (tmp_path / picture.name).symlink_to(picture)
+    for image in sorted(shapes.iterdir())[:3]:
+        (tmp_path / image.name).symlink_to(image)
     file = exported(recorded_model(name), size=case.size, conf=conf, **case.options)
     result = validate(recorded_model(name), file, images=tmp_path)
     assert result.passed, result.verdict
@@ -40,7 +40,7 @@ def test_validate_passes_each_kind_of_resize_and_suppression(name, recorded_mode
 def test_the_cpu_target_finds_the_same(name, recorded_model, exported):
     case, conf = recorded.CASES[name], recorded.read_record(name)["conf"]
     detector = Detector(exported(recorded_model(name), size=case.size, conf=conf, target="cpu", **case.options))
-    assert_same(recorded.expected(name)[0], columns(detector(case.pictures()[0], "rgb")), least=20)
+    assert_same(recorded.expected(name)[0], columns(detector(case.images()[0], "rgb")), least=20)
 
 
 def _decoder(**changes):
@@ -69,14 +69,14 @@ def test_the_comparison_notices_a_wrong_convention(name, fault, recorded_model, 
     wrong = replace(loaded, model=FAULTS[fault](loaded.model))
     monkeypatch.setattr("detbake.export.pipeline.load_checkpoint", lambda *_: wrong)
     export_onnx(recorded_model(name), tmp_path / "a.onnx", size=case.size, conf=recorded.read_record(name)["conf"])
-    expected, found = recorded.expected(name)[0], Detector(tmp_path / "a.onnx")(case.pictures()[0], "rgb")
+    expected, found = recorded.expected(name)[0], Detector(tmp_path / "a.onnx")(case.images()[0], "rgb")
     assert count_matches(expected, columns(found), 0.05, 1e-3) < len(expected[1]) / 2
 
 
 @pytest.mark.parametrize("name", ["yolov4", "yolov4-csp-like", "ppyolo-r18"])
 def test_plain_iou_would_not_pass_for_the_familys_own_rule(name, recorded_model, exported):
     case, conf = recorded.CASES[name], recorded.read_record(name)["conf"]
-    found = Detector(exported(recorded_model(name), size=case.size, conf=conf, nms="onnx"))(case.pictures()[0], "rgb")
+    found = Detector(exported(recorded_model(name), size=case.size, conf=conf, nms="onnx"))(case.images()[0], "rgb")
     with pytest.raises(AssertionError):
         assert_same(recorded.expected(name)[0], columns(found))
 

@@ -92,7 +92,7 @@ def test_the_evaluation_report(browse, exported, labelled_shapes, tmp_path):
 
 
 @pytest.mark.parametrize("pair", ["猫狗", "车马", "éè", "łő", "개말"])
-def test_saved_pictures_have_glyphs_for_any_name(pair):
+def test_saved_images_have_glyphs_for_any_name(pair):
     """A font that lacks both would draw the same empty box for each."""
     box = np.array([[10, 40, 90, 90]]), np.ones(1), np.zeros(1, int)
     first, second = (annotate(np.zeros((100, 100, 3), np.uint8), Detections(*box, [f"a{n}"], 100, 100)) for n in pair)

@@ -23,8 +23,8 @@ COUNT = 640
 
 
 @pytest.fixture
-def photos(shapes, tmp_path):
-    (folder := tmp_path / "many photos").mkdir()
+def images(shapes, tmp_path):
+    (folder := tmp_path / "many images").mkdir()
     for number in range(COUNT):
         (folder / f"{number:03} 猫.png").symlink_to(shapes / f"{number % 24:02}.png")
     return folder
@@ -66,10 +66,10 @@ def assert_stays_on_this_machine(processes):
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening), listening
 
 
-def test_a_killed_worker_an_interruption_and_a_rerun_leave_every_photo_once(start, exported, photos, shapes, tmp_path):
-    sources, lines, artifact = sorted(map(str, photos.iterdir())), tmp_path / "found.jsonl", exported(size=384)
-    (photos / "100 bad.jpg").write_bytes(b"no picture")
-    with start(artifact, "--ray", photos, "--jsonl", lines) as process:
+def test_a_killed_worker_an_interruption_and_a_rerun_leave_every_image_once(start, exported, images, shapes, tmp_path):
+    sources, lines, artifact = sorted(map(str, images.iterdir())), tmp_path / "found.jsonl", exported(size=384)
+    (images / "100 bad.jpg").write_bytes(b"no image")
+    with start(artifact, "--ray", images, "--jsonl", lines) as process:
         wait_for_results(process, lines)
         process.send_signal(signal.SIGINT)
         process.stderr.read()
@@ -77,7 +77,7 @@ def test_a_killed_worker_an_interruption_and_a_rerun_leave_every_photo_once(star
     assert 0 < first.count(b"\n") < COUNT
     lines.write_bytes(first + b'{"source": "cut sho')
 
-    with start(artifact, photos, "--jsonl", lines, "--ray") as process:
+    with start(artifact, images, "--jsonl", lines, "--ray") as process:
         while process.poll() is None and lines.stat().st_size < len(first) + 1000:
             time.sleep(0.02)
         family = psutil.Process(process.pid).children(recursive=True)
@@ -85,19 +85,19 @@ def test_a_killed_worker_an_interruption_and_a_rerun_leave_every_photo_once(star
         next(member for member in family if "ray::MapWorker" in " ".join(member.cmdline())).kill()
         assert lines.read_bytes().count(b"\n") < COUNT
         log = process.stderr.read()
-    assert (process.returncode, f"1 of {COUNT + 1} pictures could not be read" in log) == (2, True), log
-    assert f"{first.count(10)} of {COUNT + 1} photos are done already" in log
+    assert (process.returncode, f"1 of {COUNT + 1} images could not be read" in log) == (2, True), log
+    assert f"{first.count(10)} of {COUNT + 1} images are done already" in log
     assert "100 bad.jpg" in (tmp_path / "found.jsonl.unreadable.txt").read_text()
     assert_each_once(list(map(json.loads, lines.read_text().splitlines())), sources, artifact, shapes)
 
-    done = run("predict", exported("fcos"), photos, "--jsonl", lines, "--ray")
+    done = run("predict", exported("fcos"), images, "--jsonl", lines, "--ray")
     assert (done.exit_code, "another model" in done.stderr) == (2, True)
 
 
-def test_addresses_in_and_parquet_out(start, exported, photos, shapes, tmp_path):
+def test_addresses_in_and_parquet_out(start, exported, images, shapes, tmp_path):
     arguments = (
         exported(target="cpu", max_det=2),
-        photos.as_uri(),
+        images.as_uri(),
         "--ray",
         "local",
         "--parquet",
@@ -108,7 +108,7 @@ def test_addresses_in_and_parquet_out(start, exported, photos, shapes, tmp_path)
     assert log.count("larger --max-det") == 1
     assert any(pq.read_table(tmp_path / "out")["truncated"].to_pylist())
     assert run("predict", *arguments).exit_code == 0  # nothing is left, so no Ray starts
-    sources = [path.as_uri() for path in sorted(photos.iterdir())]
+    sources = [path.as_uri() for path in sorted(images.iterdir())]
     assert_each_once(pq.read_table(tmp_path / "out").to_pylist(), sources, arguments[0], shapes)
 
 

@@ -24,7 +24,7 @@ from detbake import DetbakeError, Detector, InputError, build_engine, package_tr
 from detbake.core.metadata import Metadata
 from detbake.graph.artifact import read_artifact
 from detbake.graph.session import cpu_session
-from detbake.images.sources import list_pictures
+from detbake.images.sources import list_images
 from tests.support import seeded
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns
@@ -88,20 +88,20 @@ def request(*files):
 
 
 def test_served_detections_are_the_local_ones(server, exported, shapes):
-    pictures = sorted(shapes.iterdir())
+    images = sorted(shapes.iterdir())
     for model, protocol in (("batched", "http"), ("batched", "grpc"), ("cpu", "http"), ("plain", "grpc")):
         local, served = Detector(exported(**MODELS[model])), Detector(address(server, model, protocol))
-        for expected, found in zip(local.stream(pictures), served.stream(pictures), strict=True):
+        for expected, found in zip(local.stream(images), served.stream(images), strict=True):
             assert_same(columns(expected), columns(found), least=0)
             fields = ("source", "width", "height", "class_names")
             assert [getattr(found, name) for name in fields] == [getattr(expected, name) for name in fields]
-        frame = np.asarray(Image.open(pictures[1]))[..., ::-1]
+        frame = np.asarray(Image.open(images[1]))[..., ::-1]
         assert_same(columns(local(frame, "bgr")), columns(served(frame, "bgr")))
         assert len(served(Image.new("RGB", (64, 48), "grey"))) == 0
 
 
-def test_odd_pictures_give_their_twins_results(server, exported, tmp_path):
-    odd, clean = map(list_pictures, write_twins(tmp_path))
+def test_odd_images_give_their_twins_results(server, exported, tmp_path):
+    odd, clean = map(list_images, write_twins(tmp_path))
     served, local = Detector(address(server, "cpu")), Detector(exported(**MODELS["cpu"]))
     twins = list(local.stream(clean))
     assert sum(map(len, twins)) > len(twins)
@@ -117,7 +117,7 @@ def test_2000_requests_from_16_clients_and_the_corrupt_ones_among_them(server, e
         client, answered = triton.InferenceServerClient(f"127.0.0.1:{server['grpc']}"), 0
         for number in range(first, 2000, 16):
             if number % 50 == 0:
-                with pytest.raises(triton.InferenceServerException, match="picture 0 is damaged"):
+                with pytest.raises(triton.InferenceServerException, match="image 0 is damaged"):
                     client.infer("batched", request(files[0][:100]))
             result = client.infer("batched", request(files[number % 24]), request_id=str(number))
             count = result.as_numpy("num_dets")[0, 0]
@@ -138,7 +138,7 @@ def test_2000_requests_from_16_clients_and_the_corrupt_ones_among_them(server, e
 
 def test_predict_names_a_bad_file_and_does_the_rest(server, shapes, tmp_path):
     shutil.copy(shapes / "00.png", tmp_path / "good.png")
-    (tmp_path / "bad.png").write_bytes(b"no picture")
+    (tmp_path / "bad.png").write_bytes(b"no image")
     for protocol in ("http", "grpc"):
         done = run("predict", address(server, "cpu", protocol), tmp_path, "--jsonl", "-", "--conf", 0.5)
         assert (done.exit_code, "bad.png" in done.stderr) == (2, True)

@@ -1,4 +1,4 @@
-"""Pictures as people have them, each with the clean twin whose pixels it must give."""
+"""Images as people have them, each with the clean twin whose pixels it must give."""
 
 import numpy as np
 from PIL import Image
@@ -25,9 +25,9 @@ def write_twins(folder):
         "a thin.png": (scene.crop((0, 0, 1, 240)), {}),
     }
     (folder / "clean").mkdir(parents=True)
-    for number, (name, (picture, options)) in enumerate(kinds.items()):
+    for number, (name, (image, options)) in enumerate(kinds.items()):
         (odd := folder / "odd" / name).parent.mkdir(parents=True, exist_ok=True)
-        picture.save(odd, **options)
+        image.save(odd, **options)
         twin = scene.convert("L") if "deep" in name else Image.open(odd)
         twin.rotate(-90 * ("rotated" in name), expand=True).convert("RGB").save(folder / f"clean/{number:02}.png")
     for stray in (".DS_Store", "._6.webp"):

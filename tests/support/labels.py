@@ -6,8 +6,8 @@ from xml.sax.saxutils import escape
 import yaml
 
 
-def write_formats(folder, pictures, names):
-    """`pictures` holds (path, width, height, [(corners, class id)]). Returns what `--data` takes, by format."""
+def write_formats(folder, images, names):
+    """`images` holds (path, width, height, [(corners, class id)]). Returns what `--data` takes, by format."""
     for name in ("images/val", "labels/val", "Annotations"):
         (folder / name).mkdir(parents=True)
     # In an order and with ids that are not the model's.
@@ -17,7 +17,7 @@ def write_formats(folder, pictures, names):
         "annotations": [],
         "categories": [{"id": ids[n], "name": names[n]} for n in sorted(ids)[::-1]],
     }
-    for number, (path, width, height, labels) in enumerate(pictures):
+    for number, (path, width, height, labels) in enumerate(images):
         (folder / "images/val" / path.name).symlink_to(path)
         coco["images"].append({"id": number, "file_name": path.name, "width": width, "height": height})
         lines, objects = [], []

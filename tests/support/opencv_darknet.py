@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 
 if __name__ == "__main__":
-    cfg, weights, side, *photos = sys.argv[1:]
+    cfg, weights, side, *images = sys.argv[1:]
     network = cv2.dnn.readNetFromDarknet(cfg, weights)
-    for photo in photos:
-        pixels = cv2.imread(photo)
+    for image in images:
+        pixels = cv2.imread(image)
         network.setInput(cv2.dnn.blobFromImage(pixels, 1 / 255, (int(side), int(side)), swapRB=True))
         rows = np.concatenate(network.forward(network.getUnconnectedOutLayersNames()))
         cells, classes = np.nonzero(rows[:, 5:] > 0.001)

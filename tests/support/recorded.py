@@ -33,7 +33,7 @@ class Case:
     heads: dict
     """For the layers whose names match each pattern: their bias, and a factor on their weights."""
     size: tuple = (128, 192)
-    other_picture: tuple = (160, 256)
+    other_image: tuple = (160, 256)
     input_range: tuple = (0, 1)
     """Roughly what the network takes, for giving its norms real statistics."""
     options: dict = field(default_factory=dict)
@@ -41,14 +41,14 @@ class Case:
     narrowing: int = 8
     """What the filters of a Darknet cfg are divided by."""
 
-    def pictures(self):
+    def images(self):
         """One of the network's size, and one that must be resized."""
-        return [make_scene(size, 7).pixels for size in (self.size, self.other_picture)]
+        return [make_scene(size, 7).pixels for size in (self.size, self.other_image)]
 
 
 def _darknet(config, oracle="darknet-alexeyab", **changes):
-    """The other pictures resample in whole steps or thirds, so that no pixel lies near a tie when it is rounded."""
-    return Case(oracle, config, "darknet", **({"heads": {"head": (-1.0, 2.5)}, "other_picture": (255, 574)} | changes))
+    """The other images resample in whole steps or thirds, so that no pixel lies near a tie when it is rounded."""
+    return Case(oracle, config, "darknet", **({"heads": {"head": (-1.0, 2.5)}, "other_image": (255, 574)} | changes))
 
 
 def _paddle(config, family, **changes):
@@ -58,16 +58,16 @@ def _paddle(config, family, **changes):
 
 def _fcos(config, family, box, **changes):
     heads = {"cls_logits": (-3.0, 2.0), "bbox_pred": box}
-    return Case("fcos", config, family, heads, other_picture=(300, 450), input_range=(-115, 140), **changes)
+    return Case("fcos", config, family, heads, other_image=(300, 450), input_range=(-115, 140), **changes)
 
 
 def _centernet(config):
     heads = {r"^hm\.2": (-3.0, 3.0), r"^wh\.2": (8.0, 4.0), r"^reg\.2": (0.5, 0.5)}
-    return Case("centernet", config, "centernet", heads, other_picture=(190, 310), input_range=(-1.5, 2))
+    return Case("centernet", config, "centernet", heads, other_image=(190, 310), input_range=(-1.5, 2))
 
 
-_V1 = {"oracle": "darknet-pjreddie", "size": (448, 448), "other_picture": (299, 597), "heads": {"head": (0.4, 0.3)}}
-_PADDED = {"size": (192, 256), "other_picture": (81, 171)}
+_V1 = {"oracle": "darknet-pjreddie", "size": (448, 448), "other_image": (299, 597), "heads": {"head": (0.4, 0.3)}}
+_PADDED = {"size": (192, 256), "other_image": (81, 171)}
 CASES = {
     "yolov1": _darknet("yolov1", **_V1),
     "yolov1-tiny": _darknet("yolov1-tiny", **_V1),
@@ -181,7 +181,7 @@ def _save(tensors, path):
 
 
 def expected(name):
-    """For each of the case's pictures: upstream's boxes, clipped to it, and their scores and classes."""
-    sizes = CASES[name].size, CASES[name].other_picture
+    """For each of the case's images: upstream's boxes, clipped to it, and their scores and classes."""
+    sizes = CASES[name].size, CASES[name].other_image
     tables = zip(map(np.array, read_record(name)["found"]), sizes, strict=True)
     return [(rows[:, :4].clip(0, size[::-1] * 2), rows[:, 4], rows[:, 5]) for rows, size in tables]

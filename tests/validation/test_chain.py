@@ -222,7 +222,7 @@ def row_of_boxes():
         ({}, None),
     ],
 )
-def test_a_photo_past_a_limit_of_nms_is_named(options, limit, tmp_path):
+def test_an_image_past_a_limit_of_nms_is_named(options, limit, tmp_path):
     Image.new("RGB", (512, 8)).save(tmp_path / "row.png")
     export_onnx(model := row_of_boxes(), tmp_path / "a.onnx", **options)
     (link,) = validate(model, tmp_path / "a.onnx", images=tmp_path).links

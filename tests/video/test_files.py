@@ -58,14 +58,14 @@ def test_the_annotated_video_keeps_timing_and_orientation(options, exported, tmp
     height, width = options["size"]
     assert frames[0].shape[:2] == (height + height % 2, width + width % 2)
     errors = np.abs(frames[0][:height, :width] - read_with_opencv(video)[0][0].astype(int)).max(axis=2)
-    assert np.median(errors) < 10 < 60 < np.percentile(errors, 99)  # the same picture, with boxes on it
+    assert np.median(errors) < 10 < 60 < np.percentile(errors, 99)  # the same image, with boxes on it
     with av.open(saved) as container:
         codec = container.streams.video[0].codec_context
         assert (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
     assert saved.read_bytes().index(b"moov") < saved.read_bytes().index(b"mdat")
 
 
-def test_pictures_and_videos_share_one_output(exported, shapes, tmp_path):
+def test_images_and_videos_share_one_output(exported, shapes, tmp_path):
     video = write_video(tmp_path / "a.mp4", TIMES)
     sources = (shapes / "00.png", video, shapes / "01.png")
     assert run("predict", exported(), *sources, "--max-frames", 2, "--jsonl", tmp_path / "a.jsonl").exit_code == 0

@@ -16,7 +16,7 @@ from detbake.models.model import Model
 
 @dataclass(frozen=True)
 class Stages:
-    pictures: np.ndarray
+    images: np.ndarray
     """uint8 RGB [B, H, W, 3]"""
     pixels: np.ndarray
     heads: list[np.ndarray]
@@ -43,21 +43,21 @@ class Probe:
         except Exception as error:  # onnxruntime's errors share no base class
             raise _failure("onnxruntime cannot load the graph", error) from error
 
-    def run(self, pictures: np.ndarray, threshold: float | None = None) -> Stages:
+    def run(self, images: np.ndarray, threshold: float | None = None) -> Stages:
         """A graph that selects by score takes every cell, unless there is a `threshold`."""
-        feed = {INPUT_NAME: as_input(pictures, self.metadata)}
+        feed = {INPUT_NAME: as_input(images, self.metadata)}
         if self.selects_by_score:
             feed[THRESHOLD_NAME] = np.array([-1 if threshold is None else threshold], np.float32)
         try:
             pixels, *heads, boxes, scores = self._session.run(self._names, feed)
         except Exception as error:  # onnxruntime's errors share no base class
-            raise _failure(f"the graph fails on an input of shape {list(pictures.shape)}", error) from error
+            raise _failure(f"the graph fails on an input of shape {list(images.shape)}", error) from error
         pixels = pixels.copy()  # where it is the input itself, onnxruntime 1.23 gives a view that outlives the feed
         if self.selects_by_score and threshold is None:  # rows for every position are the map; a level ends in a gate
             kinds = len(self.model.decoder.map_kinds)
             grids = [heads[index // kinds * kinds + kinds - 1].shape[2:] for index in range(len(heads))]
             heads = [h.T.reshape(1, -1, *grid) if h.ndim == 2 else h for h, grid in zip(heads, grids, strict=True)]
-        return Stages(pictures, pixels, heads if threshold is None else [], boxes, scores)
+        return Stages(images, pixels, heads if threshold is None else [], boxes, scores)
 
 
 def _without_nms(exported: onnx.ModelProto) -> onnx.ModelProto:

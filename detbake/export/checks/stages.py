@@ -1,6 +1,6 @@
 """The check that every export passes before it is written.
 
-Comparing final detections alone would pass any graph on a picture with no objects. So each stage is held to its own
+Comparing final detections alone would pass any graph on an image with no objects. So each stage is held to its own
 reference on values that always exist: raw heads, decoded candidates, and NMS over a crowd made from them.
 """
 
@@ -24,7 +24,7 @@ from detbake.plugins.reference import efficient_nms
 HEAD_TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.5}
 """A head's RMS error over its own spread. Rounding gives about 1e-6, 2e-3 and 5e-2; unrelated values give over 1.
 
-INT8's accuracy is judged on photos elsewhere. Here it only has to be the same network.
+INT8's accuracy is judged on images elsewhere. Here it only has to be the same network.
 """
 _BOX_TOLERANCE = 0.01
 """Pixels, plus 1e-4 of the box's extent: decode is FP32 on both sides, so only exp and sigmoid may differ."""
@@ -32,7 +32,7 @@ _SCORE_TOLERANCE = 1e-3
 """onnxruntime's sigmoid is off by up to 1e-7, which a square root raises to 3e-4."""
 
 
-def probe_pictures(size: Size, count: int = 2) -> np.ndarray:
+def probe_images(size: Size, count: int = 2) -> np.ndarray:
     """uint8 RGB [count, H, W, 3], all different."""
     return np.stack([make_scene(size, seed).pixels for seed in range(count)])
 
@@ -40,7 +40,7 @@ def probe_pictures(size: Size, count: int = 2) -> np.ndarray:
 def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, photos: np.ndarray | None = None) -> None:
     """Raise CheckError, naming the stage, unless `exported` computes what `model` does.
 
-    `photos` are uint8 RGB [2, H, W, 3] of the network's size, to use in place of generated pictures.
+    `images` are uint8 RGB [2, H, W, 3] of the network's size, to use in place of generated images.
     """
     try:
         onnx.checker.check_model(exported)
@@ -49,7 +49,7 @@ def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, ph
     if (metadata.precision, metadata.target) == ("int8", "tensorrt"):
         check_quantization(gs.import_onnx(exported), model.decoder.head_names)
     probe = Probe(exported, model, metadata)
-    probes = [probe_pictures(metadata.size) if photos is None else photos]
+    probes = [probe_images(metadata.size) if photos is None else photos]
     if metadata.dynamic_size:  # a size that was not traced, with unequal changes so that swapped axes show
         probes.append(np.pad(probes[0], ((0, 0), (0, metadata.stride), (0, 2 * metadata.stride), (0, 0)), "symmetric"))
     for pictures in probes:
@@ -62,17 +62,17 @@ def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, ph
 
 
 def check_candidates(probe: Probe, seen: Stages) -> None:
-    """The last picture's, which is the one that an unrolled or mis-indexed batch gets wrong."""
-    heads, size = [head[-1:] for head in seen.heads], seen.pictures.shape[1:3]
+    """The last image's, which is the one that an unrolled or mis-indexed batch gets wrong."""
+    heads, size = [head[-1:] for head in seen.heads], seen.images.shape[1:3]
     _check_decode(heads, seen.boxes[-1], seen.scores[-1], probe.model, size)
     if probe.selects_by_score:  # so far every cell was let through; now only a few are
         threshold = float(np.sort(seen.scores[-1].max(axis=1))[-20:][0])
-        few = probe.run(seen.pictures, threshold)
+        few = probe.run(seen.images, threshold)
         _check_decode(heads, few.boxes[-1], few.scores[-1], probe.model, size, threshold)
 
 
 def check_heads(heads: list[np.ndarray], model: Model, pixels: np.ndarray, precision: Precision) -> None:
-    """Compare raw heads with PyTorch's for float32 `pixels` [N, 3, H, W]. A longer batch repeats those pictures."""
+    """Compare raw heads with PyTorch's for float32 `pixels` [N, 3, H, W]. A longer batch repeats those images."""
     tolerance, kinds = HEAD_TOLERANCE[precision], len(model.decoder.map_kinds)
     references = [head.numpy() for head in model.network(torch.from_numpy(pixels))]
     # A level may be a single cell with no spread of its own, so that of all its kind is the floor.
@@ -102,7 +102,7 @@ def spread_of(values: np.ndarray) -> float:
 def _check_decode(
     heads: list[np.ndarray], boxes: np.ndarray, scores: np.ndarray, model: Model, size: Size, least: float | None = None
 ) -> None:
-    """One picture's candidates against PyTorch's decode of every cell of the same heads."""
+    """One image's candidates against PyTorch's decode of every cell of the same heads."""
     all_boxes, all_scores = (v[0].numpy() for v in model.decoder.decode_all(list(map(torch.from_numpy, heads)), size))
     best, all_best = scores.max(axis=1), all_scores.max(axis=1)
     live = np.flatnonzero(~(best < 0))

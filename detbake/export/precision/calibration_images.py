@@ -1,4 +1,4 @@
-"""Calibration photos, read one at a time through the preprocessing that inference uses."""
+"""Calibration images, read one at a time through the preprocessing that inference uses."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -12,59 +12,59 @@ from detbake.core.geometry import Placement
 from detbake.core.metadata import Metadata
 from detbake.core.progress import track
 from detbake.images.letterbox import fit, normalise
-from detbake.images.reading import read_picture
-from detbake.images.sources import list_pictures
+from detbake.images.reading import read_image
+from detbake.images.sources import list_images
 
 log = logging.getLogger(__name__)
 
-MOST_PHOTOS = 512
+MOST_IMAGES = 512
 """More only take longer."""
 
 
 @dataclass(frozen=True)
-class Photos:
+class CalibrationImages:
     paths: Sequence[Path]
     metadata: Metadata
 
     @classmethod
-    def find(cls, folder: Path, metadata: Metadata) -> "Photos":
-        """Every photo is read once now, so that a bad one is named before the long work starts."""
-        photos = cls(list_pictures(folder), metadata)
-        if len(photos) > MOST_PHOTOS:
-            log.info("Using %d of the %d photos in %s, evenly spaced", MOST_PHOTOS, len(photos), folder)
-            photos = photos.at_most(MOST_PHOTOS)
-        for path in track(photos.paths, "Reading photos"):
-            read_picture(path)
-        return photos
+    def find(cls, folder: Path, metadata: Metadata) -> "CalibrationImages":
+        """Every image is read once now, so that a bad one is named before the long work starts."""
+        images = cls(list_images(folder), metadata)
+        if len(images) > MOST_IMAGES:
+            log.info("Using %d of the %d images in %s, evenly spaced", MOST_IMAGES, len(images), folder)
+            images = images.at_most(MOST_IMAGES)
+        for path in track(images.paths, "Reading images"):
+            read_image(path)
+        return images
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def at_most(self, count: int) -> "Photos":
+    def at_most(self, count: int) -> "CalibrationImages":
         count = min(count, len(self))
         return replace(self, paths=[self.paths[index * len(self) // count] for index in range(count)])
 
-    def split(self, fewest: int) -> tuple["Photos", "Photos"]:
+    def split(self, fewest: int) -> tuple["CalibrationImages", "CalibrationImages"]:
         """Three quarters to fit on, and a quarter, spread over the folder, to judge on."""
         if len(self) < fewest:
             raise InputError(
-                f"INT8 needs at least {fewest} calibration photos, and 100 or more are better; got {len(self)}"
+                f"INT8 needs at least {fewest} calibration images, and 100 or more are better; got {len(self)}"
             )
         fitted = [path for index, path in enumerate(self.paths) if index % 4 != 1]
         return replace(self, paths=fitted), replace(self, paths=self.paths[1::4])
 
-    def halves(self) -> tuple["Photos", "Photos"]:
+    def halves(self) -> tuple["CalibrationImages", "CalibrationImages"]:
         return replace(self, paths=self.paths[::2]), replace(self, paths=self.paths[1::2])
 
     def canvases(self, title: str) -> Iterator[tuple[np.ndarray, Placement]]:
         """uint8 RGB [H, W, 3]"""
         for path in track(self.paths, title):
-            yield fit(read_picture(path), self.metadata)
+            yield fit(read_image(path), self.metadata)
 
     def probes(self, count: int) -> np.ndarray:
         """uint8 RGB [count, H, W, 3], all padded to the full size."""
-        photos = replace(self.at_most(count), metadata=replace(self.metadata, minimal_padding=False))
-        return np.stack([canvas for canvas, _ in photos.canvases("Reading photos")])
+        images = replace(self.at_most(count), metadata=replace(self.metadata, minimal_padding=False))
+        return np.stack([canvas for canvas, _ in images.canvases("Reading images")])
 
     def inputs(self, title: str) -> Iterator[np.ndarray]:
         """float32 [1, 3, H, W], as the network takes them."""

@@ -14,7 +14,7 @@ from detbake.export.precision.simulator import Simulator, execute, is_opaque, op
 from detbake.graph.builder import Builder
 
 _LARGEST_SAFE = float(np.finfo(np.float16).max) / 8
-"""The margin is for pictures that drive a tensor harder than the measured ones did."""
+"""The margin is for images that drive a tensor harder than the measured ones did."""
 _SMALLEST_SAFE = float(np.finfo(np.float16).smallest_normal) * 16
 """A tensor whose peak is below this has most of its values among the subnormals."""
 _FLOAT32_OPERANDS = {"Resize": (1, 2)}

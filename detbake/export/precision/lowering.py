@@ -11,9 +11,9 @@ from detbake.core.errors import CheckError
 from detbake.core.metadata import Metadata, Quantization
 from detbake.core.settings import PIXELS, Int8Budget
 from detbake.export.assembly import selects_by_score
-from detbake.export.checks.stages import check_heads, probe_pictures
+from detbake.export.checks.stages import check_heads, probe_images
 from detbake.export.passes.sparse import sparse_units
-from detbake.export.precision.calibration_images import Photos
+from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.export.precision.half import HalfPlan, plan_half, run_rounded, to_half, value_nodes
 from detbake.export.precision.int8.quantize import quantize
 from detbake.export.precision.int8.symmetric import TensorRtScheme
@@ -26,39 +26,39 @@ from detbake.models.model import Model
 
 log = logging.getLogger(__name__)
 
-_PHOTOS_FOR_RANGES = 32
+_IMAGES_FOR_RANGES = 32
 
 
 def lower_precision(
-    network: gs.Graph, model: Model, metadata: Metadata, photos: Photos | None, budget: Int8Budget
+    network: gs.Graph, model: Model, metadata: Metadata, images: CalibrationImages | None, budget: Int8Budget
 ) -> tuple[gs.Graph, Quantization | None]:
     if metadata.precision == "fp32":
         return network, None
-    probe, rule = probe_pictures(metadata.size, 1), network_rule(metadata)
+    probe, rule = probe_images(metadata.size, 1), network_rule(metadata)
     pixels = normalise(probe, metadata.preprocess)
     # Checked now, while the tolerance is tight: later, a tracing fault could hide in the rounding.
     heads = cpu_session(to_onnx(network).SerializeToString()).run(None, {PIXELS: normalise(probe, rule)})
     check_heads(heads, model, pixels, "fp32")
     if metadata.target == "cpu":
-        assert photos is not None
+        assert images is not None
         units = sparse_units(network, model.grid).values() if selects_by_score(model, metadata) else ()
         scheme = CpuScheme(network, {unit.conv.name for unit, _, _ in units})
-        return quantize(scheme, model.decoder, replace(photos, metadata=replace(metadata, preprocess=rule)), budget)
-    half = _plan_half(network, metadata, photos)
+        return quantize(scheme, model.decoder, replace(images, metadata=replace(metadata, preprocess=rule)), budget)
+    half = _plan_half(network, metadata, images)
     check_heads(run_rounded(network, half.keep_float32, pixels), model, pixels, "fp16")
     if metadata.precision == "fp16":
         return to_half(network, half), None
-    assert photos is not None
-    return quantize(TensorRtScheme(network, half), model.decoder, photos, budget)
+    assert images is not None
+    return quantize(TensorRtScheme(network, half), model.decoder, images, budget)
 
 
-def _plan_half(network: gs.Graph, metadata: Metadata, photos: Photos | None) -> HalfPlan:
-    scenes = probe_pictures(metadata.size, 4)[:, None]
-    # Full contrast at a fine and a coarse grain drives most filters harder than a photo does.
+def _plan_half(network: gs.Graph, metadata: Metadata, images: CalibrationImages | None) -> HalfPlan:
+    scenes = probe_images(metadata.size, 4)[:, None]
+    # Full contrast at a fine and a coarse grain drives most filters harder than an image does.
     noise = np.random.default_rng(0).integers(0, 2, scenes.shape[1:], np.uint8) * 255
     blocks = noise[:, ::8, ::8].repeat(8, axis=1).repeat(8, axis=2)[:, : metadata.size[0], : metadata.size[1]]
-    generated = (normalise(picture, metadata.preprocess) for picture in (*scenes, noise, blocks))
-    real = photos.at_most(_PHOTOS_FOR_RANGES).inputs("Looking for overflow") if photos else ()
+    generated = (normalise(image, metadata.preprocess) for image in (*scenes, noise, blocks))
+    real = images.at_most(_IMAGES_FOR_RANGES).inputs("Looking for overflow") if images else ()
     plan = plan_half(network, itertools.chain(generated, real))
     fragile = plan.fragile
     convs = [node.name for node in value_nodes(network) if node.op == "Conv"]

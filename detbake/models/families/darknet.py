@@ -109,7 +109,7 @@ def _read_weights(path: Path, shapes: dict[str, torch.Size], cfg: Path) -> dict[
         major, minor, _ = struct.unpack("<3i", file.read(12).ljust(12, b"\xff"))
         if not (0 <= major < 1000 and 0 <= minor < 1000):
             raise InputError(f"{path} is not a Darknet weights file")
-        header = 12 + (8 if 10 * major + minor >= 2 else 4)  # the count of pictures seen grew in version 0.2
+        header = 12 + (8 if 10 * major + minor >= 2 else 4)  # the count of images seen grew in version 0.2
         if spare := path.stat().st_size - header - 4 * sum(counts):
             raise InputError(
                 f"{path} has {abs(spare):,} bytes {'more' if spare > 0 else 'fewer'} than the network in {cfg} takes; "

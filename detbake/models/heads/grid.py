@@ -111,7 +111,7 @@ class GridDecoder:
         return torch.cat(boxes, 1), torch.cat(scores, 1)
 
     def gate(self, gates: Sequence[Tensor], threshold: Tensor) -> list[Tensor]:
-        """From one picture's `gate_heads`, each level's float mask [1, 1, H, W] of the positions that may be needed."""
+        """From one image's `gate_heads`, each level's float mask [1, 1, H, W] of the positions that may be needed."""
         masks, count = [], len(gates) // len(self.strides)
         for level, anchors in enumerate(self.anchors):
             own = gates[level * count : (level + 1) * count]

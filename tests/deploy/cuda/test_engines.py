@@ -117,12 +117,12 @@ def tensorrt(real_gpu):
     ids=str,
 )
 def test_an_engine_finds_what_onnxruntime_finds(options, tensorrt, exported, shapes, tmp_path):
-    onnx, pictures = exported("fcos", **{"conf": 0.5} | options), sorted(shapes.iterdir())[:11]
+    onnx, images = exported("fcos", **{"conf": 0.5} | options), sorted(shapes.iterdir())[:11]
     metadata = build_engine(onnx, tmp_path / "a.engine")
-    expected = list(Detector(onnx, device="cpu").stream(pictures))
+    expected = list(Detector(onnx, device="cpu").stream(images))
     for source in (None, onnx):  # the second is how an engine from trtexec is opened
         with Detector(tmp_path / "a.engine", metadata=source) as detector:
-            for found in (list(detector.stream(pictures)), list(map(detector, pictures))):
+            for found in (list(detector.stream(images)), list(map(detector, images))):
                 assert compare(expected, found, metadata.precision) > 20
 
 
@@ -164,8 +164,8 @@ def test_doctor_proves_the_whole_path(tensorrt):
 
 @pytest.mark.gpu
 def test_onnxruntime_on_cuda(real_gpu, exported, shapes):
-    detector, pictures = Detector(exported("fcos", conf=0.5)), sorted(shapes.iterdir())
+    detector, images = Detector(exported("fcos", conf=0.5)), sorted(shapes.iterdir())
     if "on CUDA" not in detector.runtime:
         pytest.skip(f"needs onnxruntime's CUDA provider: {detector.runtime}")
-    expected = Detector(exported("fcos", conf=0.5), device="cpu").stream(pictures)
-    assert compare(list(expected), list(detector.stream(pictures)), "fp32") > 40
+    expected = Detector(exported("fcos", conf=0.5), device="cpu").stream(images)
+    assert compare(list(expected), list(detector.stream(images)), "fp32") > 40

@@ -20,11 +20,11 @@ from detbake.deploy.artifact_files import read_metadata
 from detbake.deploy.runner import Prepared, Request, batch_size, finish_outputs, input_size
 from detbake.graph.session import cpu_session, open_session, runs_on_cpu
 from detbake.images.letterbox import as_batch, fit
-from detbake.images.reading import Picture, read_picture
+from detbake.images.reading import ImageLike, read_image
 from detbake.plugins.reference import NmsOutputs
 
 _MOST_WORKERS = 8
-"""Each holds a picture's activations. Cores beyond these help all of them."""
+"""Each holds an image's activations. Cores beyond these help all of them."""
 
 
 class OnnxRunner:
@@ -79,8 +79,8 @@ class OnnxRunner:
         runner._session, runner.description = _open(runner._model, self._path, self._device, self._request.threads)
         return runner
 
-    def prepare(self, picture: Picture, color: Color | None) -> Prepared:
-        return Prepared(*fit(read_picture(picture, color), self._fitting))
+    def prepare(self, image: ImageLike, color: Color | None) -> Prepared:
+        return Prepared(*fit(read_image(image, color), self._fitting))
 
     def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
         run = partial(self._run, [item.payload for item in batch])
@@ -88,7 +88,7 @@ class OnnxRunner:
             return partial(_result, self._pool.submit(run)) if self._pool and self._session else run
 
     def streaming(self) -> "OnnxRunner":
-        """On the CPU, a picture for each core is faster than all cores on each: no layer waits for its slowest part."""
+        """On the CPU, an image for each core is faster than all cores on each: no layer waits for its slowest part."""
         cores = self._threads
         workers = min(cores, _MOST_WORKERS) if self.batch_size == 1 else 1  # a batch keeps all cores busy by itself
         with self._lock:
@@ -96,7 +96,7 @@ class OnnxRunner:
                 self._twin = twin = copy.copy(self)
                 twin._session = cpu_session(self._model, cores - workers + 1)
                 twin._pool = ThreadPoolExecutor(workers, "detbake-run")
-                twin.depth = 2 * workers  # results leave in order, so a slow picture must not leave a worker idle
+                twin.depth = 2 * workers  # results leave in order, so a slow image must not leave a worker idle
         return self._twin or self
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from detbake.core.geometry import Placement
 from detbake.core.metadata import METADATA_KEY, Metadata
 from detbake.core.settings import SERVED_INPUT, SERVED_OUTPUTS, Color
 from detbake.deploy.runner import Prepared, Request
-from detbake.images.reading import Picture, encode
+from detbake.images.reading import ImageLike, encode
 from detbake.plugins.reference import NmsOutputs
 
 _ADDRESS = re.compile(r"(http|grpc)(s?)://([^/@]+)/(?:v2/models/)?([\w.-]+)/?")
@@ -50,8 +50,8 @@ class TritonRunner:
                 f"the server fixes the size, the batch and NMS ({self.metadata.nms.describe()}); only conf may rise"
             )
 
-    def prepare(self, picture: Picture, color: Color | None) -> Prepared:
-        encoded, tensor = encode(picture, color), self._api.InferInput(SERVED_INPUT, [1, 1], "BYTES")
+    def prepare(self, image: ImageLike, color: Color | None) -> Prepared:
+        encoded, tensor = encode(image, color), self._api.InferInput(SERVED_INPUT, [1, 1], "BYTES")
         tensor.set_data_from_numpy(np.array([[encoded.data]], object))
         try:
             result = self._ask("infer", [tensor])
@@ -89,7 +89,7 @@ class TritonRunner:
             options |= {"client_timeout": _TIMEOUT} if self._is_grpc else {}
             return getattr(self._own.client, method)(self._model, *arguments, **options)
         except self._api.InferenceServerException as error:
-            if error.status() in _BAD_INPUT and error.message().startswith("picture "):
+            if error.status() in _BAD_INPUT and error.message().startswith("image "):
                 raise InputError(error.message()) from error
             raise DetbakeError(f"{self.description} failed: {error.message()}") from error
         except Exception as error:  # sockets, TLS and the HTTP parser raise unrelated types

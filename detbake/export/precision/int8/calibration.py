@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from torch import Tensor
 
 from detbake.core.progress import track
-from detbake.export.precision.calibration_images import Photos
+from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.export.precision.int8.errors import LayerErrors
 from detbake.export.precision.int8.influence import observe
 from detbake.export.precision.int8.layout import Layer
@@ -19,7 +19,7 @@ from detbake.export.precision.int8.statistics import Statistics
 from detbake.export.precision.simulator import Simulator
 from detbake.models.heads.grid import Decoder
 
-_PHOTOS_FOR_ERRORS = 64
+_IMAGES_FOR_ERRORS = 64
 """Means settle much sooner than ranges do."""
 
 
@@ -60,25 +60,25 @@ class Scheme(Protocol):
         """A copy of the network, with every layer but those `in_float` in INT8."""
 
 
-def calibrate(scheme: Scheme, decoder: Decoder, photos: Photos) -> Calibration:
+def calibrate(scheme: Scheme, decoder: Decoder, images: CalibrationImages) -> Calibration:
     simulator, layers, statistics = Simulator(scheme.network), scheme.layers(), scheme.statistics()
     counted = [layer for layer in layers if layer.name not in scheme.elsewhere]
 
-    def fit(photo_count: int) -> LayerErrors:
+    def fit(image_count: int) -> LayerErrors:
         scalings = scheme.scalings(layers, statistics)
         weights = {
             layer.name: round_weights(layer, statistics.moments[layer.name], scalings[layer.conv.inputs[0].name].gains)
             for layer in track(layers, "Rounding weights")
         }
-        return LayerErrors(layers, scalings, weights, photo_count)
+        return LayerErrors(layers, scalings, weights, image_count)
 
-    # A layer whose range does not carry over to new photos looks harmless on those that it was fitted to. So a draft
+    # A layer whose range does not carry over to new images looks harmless on those that it was fitted to. So a draft
     # is fitted to half of them and tried on the rest, while the rest are being measured.
-    first, second = photos.halves()
+    first, second = images.halves()
     observe(simulator, layers, decoder, first.inputs("Measuring ranges"), statistics)
     draft = fit(len(second))
     observe(simulator, layers, decoder, second.inputs("Trying ranges"), statistics, draft)
-    sample = photos.at_most(_PHOTOS_FOR_ERRORS)
+    sample = images.at_most(_IMAGES_FOR_ERRORS)
     final = fit(len(sample))
     observe(simulator, layers, decoder, sample.inputs("Measuring errors"), final)
     total = sum(statistics.multiply_adds[layer.name] for layer in counted)

@@ -18,24 +18,24 @@ class LayerErrors:
         layers: Sequence[Layer],
         scalings: Mapping[str, Scaling],
         weights: Mapping[str, RoundedWeights],
-        photos: int,
+        images: int,
     ) -> None:
         self.scalings, self.weights = scalings, weights
-        # One row a photo, allocated now: small tensors kept from every photo would fragment the heap.
-        self._means = {layer.name: torch.zeros(photos, len(weights[layer.name].steps)) for layer in layers}
+        # One row an image, allocated now: small tensors kept from every image would fragment the heap.
+        self._means = {layer.name: torch.zeros(images, len(weights[layer.name].steps)) for layer in layers}
         self._pulls = {name: torch.zeros_like(rows) for name, rows in self._means.items()}
-        self._effects = {layer.name: torch.zeros(photos) for layer in layers}
+        self._effects = {layer.name: torch.zeros(images) for layer in layers}
         self._seen = dict.fromkeys(self._means, 0)
 
     def on_output(self, layer: Layer, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> None:
-        conv, name, photo = layer.conv, layer.name, self._seen[layer.name]
+        conv, name, image = layer.conv, layer.name, self._seen[layer.name]
         quantized = self.scalings[conv.inputs[0].name].quantize(inputs)
         error = run_in_torch(conv, [quantized, self.weights[name].dequantize().to(inputs.device)])[0]
         error -= run_in_torch(conv, [inputs, torch.tensor(conv.inputs[1].values, device=inputs.device)])[0]
         importance = pixel_importance(gradient)
-        self._means[name][photo] = error[0].flatten(1) @ (importance / importance.sum())
-        self._pulls[name][photo] = gradient.sum((0, 2, 3))
-        self._effects[name][photo] += float((error * gradient).sum())
+        self._means[name][image] = error[0].flatten(1) @ (importance / importance.sum())
+        self._pulls[name][image] = gradient.sum((0, 2, 3))
+        self._effects[name][image] += float((error * gradient).sum())
         if layer.rounds_output:  # what is clipped there, the activation flattens, so it is no error for the bias
             self._add_rounding(layer, conv.outputs[0].name, outputs, gradient)
         self._seen[name] += 1

@@ -62,7 +62,7 @@ def _signed_sum(boxes: Tensor, scores: Tensor, random: torch.Generator) -> Tenso
     def signs(like: Tensor) -> Tensor:
         return torch.empty(like.shape).bernoulli_(generator=random).mul_(2).sub_(1)
 
-    # The root gives weak scores a say, so that classes which these photos hardly show are protected too.
+    # The root gives weak scores a say, so that classes which these images hardly show are protected too.
     score_term = ((scores + 1e-3).sqrt() * signs(scores)).sum()
     sides = (boxes[..., 2:] - boxes[..., :2]).detach().clamp(min=4).repeat(1, 1, 2)
     confidence = scores.detach().amax(2, keepdim=True).sqrt()

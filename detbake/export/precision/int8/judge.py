@@ -1,4 +1,4 @@
-"""Comparing a quantized network with its FP32 self on photos. onnxruntime runs both.
+"""Comparing a quantized network with its FP32 self on images. onnxruntime runs both.
 
 For TensorRT it executes Q/DQ as written, and for the CPU with the integer kernels that will be deployed.
 """
@@ -15,7 +15,7 @@ from detbake.core.detections import Detections
 from detbake.core.metadata import Metadata
 from detbake.core.settings import PIXELS
 from detbake.evaluation.metrics.fidelity import FLOOR
-from detbake.export.precision.calibration_images import Photos
+from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.graph.artifact import to_onnx
 from detbake.graph.builder import Builder
 from detbake.graph.session import open_session
@@ -35,10 +35,10 @@ class Network:
     def heads(self, pixels: np.ndarray) -> list[Tensor]:
         return [torch.from_numpy(head) for head in self._session.run(None, {PIXELS: pixels})]
 
-    def detect(self, photos: Photos, title: str) -> list[Detections]:
+    def detect(self, images: CalibrationImages, title: str) -> list[Detections]:
         """With the export's own NMS, but down to the lowest scores."""
-        metadata, results = photos.metadata, []
-        for canvas, at in photos.canvases(title):
+        metadata, results = images.metadata, []
+        for canvas, at in images.canvases(title):
             heads = self.heads(normalise(canvas[None], metadata.preprocess))
             boxes, scores = self.decoder.decode_best(
                 heads, canvas.shape[:2], metadata.nms.candidate_cap(), any_size=False
@@ -50,14 +50,14 @@ class Network:
         return results
 
 
-def confidence_shift(reference: Network, quantized: Network, photos: Photos) -> float:
+def confidence_shift(reference: Network, quantized: Network, images: CalibrationImages) -> float:
     """What to add to every score logit so that scores keep their level.
 
     Rounding noise makes a network a little less sure of everything, which no single layer's mean error shows.
     """
     decoder, probe = reference.decoder, 0.1
     lost, regained = 0.0, 1.0
-    for pixels in photos.inputs("Levelling scores"):
+    for pixels in images.inputs("Levelling scores"):
         heads, size = quantized.heads(pixels), pixels.shape[2:]
         raised = [
             head + probe * (name in decoder.score_heads) for name, head in zip(decoder.head_names, heads, strict=True)

@@ -23,7 +23,7 @@ MOST_HEADROOM = 5
 """In bins: about half as much again."""
 _STRENGTHS = (0.5, 0.75, 1.0)
 _WIDEST_RATIO = 64
-"""A channel that was quiet in every photo may wake up in the next, so none is amplified more than this."""
+"""A channel that was quiet in every image may wake up in the next, so none is amplified more than this."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _errors() -> Tensor:
 def _best_step(curve: Tensor, slack: float) -> float:
     """Of least error, and then as much wider as `slack` more error buys.
 
-    Deep layers answer to kinds of object, and a new kind can drive them past any value in the photos. Their rounding
+    Deep layers answer to kinds of object, and a new kind can drive them past any value in the images. Their rounding
     error is small, so that is also where headroom is cheap.
     """
     best = int(curve.argmin())

@@ -1,4 +1,4 @@
-"""Activations' ranges and correlations, in memory that does not grow with the number of photos."""
+"""Activations' ranges and correlations, in memory that does not grow with the number of images."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ _LOWEST_BIN, _BINS, _SHIFT = (127 - 16) * BINS_AN_OCTAVE, 38 * BINS_AN_OCTAVE, 2
 MAGNITUDES = ((torch.arange(_BINS, dtype=torch.int32) + _LOWEST_BIN << _SHIFT) + (1 << _SHIFT - 1)).view(torch.float32)
 """The middle of each bin."""
 _EVEN_SHARE = 0.1
-"""Every value gets this share of the mean weight, for what matters in photos that we have not seen."""
+"""Every value gets this share of the mean weight, for what matters in images that we have not seen."""
 _PATCHES = 192
 _LARGEST_BLOCK = 1152
 """Inputs are decorrelated in blocks of at most this many, which keeps memory in proportion to the model."""

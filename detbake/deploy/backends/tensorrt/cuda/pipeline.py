@@ -21,7 +21,7 @@ from detbake.deploy.backends.tensorrt.cuda.driver import Buffer, Gpu
 from detbake.deploy.backends.tensorrt.cuda.network import Binding, Network
 from detbake.deploy.backends.tensorrt.cuda.uploads import Upload, Uploader
 from detbake.deploy.runner import Prepared, finish_outputs
-from detbake.images.reading import Picture
+from detbake.images.reading import ImageLike
 from detbake.plugins.reference import NmsOutputs
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class GpuRunner:
         reason = next((lane.uncapturable for lane in list(self._lanes.values()) if lane.uncapturable), None)
         return f"{self._name}, {f'with plain launches (no CUDA graph: {reason})' if reason else 'as a CUDA graph'}"
 
-    def prepare(self, image: Picture, color: Color | None) -> Prepared:
+    def prepare(self, image: ImageLike, color: Color | None) -> Prepared:
         with self._in_use():
             upload = self._uploader.upload(image, color)
         return Prepared(upload, upload.plan.placement)

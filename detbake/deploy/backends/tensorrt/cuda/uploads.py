@@ -11,7 +11,7 @@ from detbake.core.errors import InputError
 from detbake.core.settings import Color, Preprocess, Size
 from detbake.deploy.backends.tensorrt.cuda.driver import Buffer, Gpu, import_cuda
 from detbake.deploy.backends.tensorrt.cuda.resize import FramePlan, plan_frame
-from detbake.images.reading import Picture, is_on_gpu, read_picture, rgb_channels
+from detbake.images.reading import ImageLike, is_on_gpu, read_image, rgb_channels
 
 _LARGEST_SPAN = 2**31 - 1
 """The kernel's offsets are 32 bits."""
@@ -34,12 +34,12 @@ class Uploader:
         self._idle: deque[Buffer] = deque()
         self.stream = gpu.stream()
 
-    def upload(self, image: Picture, color: Color | None) -> Upload:
+    def upload(self, image: ImageLike, color: Color | None) -> Upload:
         """Afterwards the caller may reuse the image's memory."""
         if is_on_gpu(image):
             return self._from_device(image, color)
         if not isinstance(image, np.ndarray):
-            image, color = read_picture(image), "rgb"
+            image, color = read_image(image), "rgb"
         channels = rgb_channels(image.shape, image.dtype, color)
         pixels = np.atleast_3d(image)
         if pixels.strides[2] < 0:  # frame[..., ::-1]: flipped back, it can be copied in whole rows
