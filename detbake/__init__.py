@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from detbake.images.pages import split_pages
     from detbake.models.families.custom.loader import CustomModel
     from detbake.models.heads.codings import AnchorBoxes, CenterSize, Distances
+    from detbake.models.heads.field_codings import Values
     from detbake.models.heads.scores import ScoreRule
     from detbake.serving.triton_repository import package_triton
     from detbake.validation.chain import validate
@@ -36,6 +37,7 @@ __all__ = [
     "InputError",
     "Preprocess",
     "ScoreRule",
+    "Values",
     "build_engine",
     "detect_video",
     "evaluate",
@@ -56,6 +58,7 @@ _HOMES = {
     "CenterSize": "models.heads.codings",
     "Distances": "models.heads.codings",
     "CustomModel": "models.families.custom.loader",
+    "Values": "models.heads.field_codings",
     "ScoreRule": "models.heads.scores",
     "Detector": "deploy.detector",
     "build_engine": "deploy.backends.tensorrt.build",

@@ -24,7 +24,7 @@ from torch_network import TorchNetwork
 
 from detbake import Detector, build_engine, export_onnx
 from detbake.core.metadata import Metadata
-from detbake.core.settings import INPUT_NAME
+from detbake.core.tensors import INPUT_NAME
 from detbake.deploy.backends.tensorrt.api import installed_module, load_tensorrt
 from detbake.deploy.backends.tensorrt.cuda.driver import Gpu, find_gpu
 from detbake.deploy.backends.tensorrt.cuda.network import Network

@@ -29,10 +29,14 @@ CASES = [
     ("Focus as one convolution", "yolox_nano", _without("fold_focus")),
     ("Splitting weights in place of maps", "yolo11n", _without("split_weights")),
     ("Convolving before upsampling", "yolo11n", _without("convolve_before_upsampling")),
-    ("Folding the normalisation", "yolo11n", patch("detbake.export.tracing.takes_raw_pixels", lambda metadata: False)),
-    ("Mish from a sigmoid", "yolov4", patch("detbake.export.assembly.vectorise_mish")),
+    (
+        "Folding the normalisation",
+        "yolo11n",
+        patch("detbake.export.targets.cpu.CpuTarget.takes_raw_pixels", lambda *_: False),
+    ),
+    ("Mish from a sigmoid", "yolov4", patch("detbake.export.targets.cpu.vectorise_mish")),
     *(
-        ("Selecting by score", name, patch("detbake.export.assembly.selects_by_score", lambda *_: False))
+        ("Selecting by score", name, patch("detbake.export.targets.cpu.CpuTarget.selects_by_score", lambda *_: False))
         for name in ("yolo11n", "yolov5n", "yolox_nano")
     ),
 ]

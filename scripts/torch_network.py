@@ -15,7 +15,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torchvision.ops import box_iou
 
 from detbake.core.metadata import Metadata
-from detbake.core.settings import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES
+from detbake.core.tensors import INPUT_NAME
 from detbake.models.model import Model
 from detbake.plugins.static_form import DEPTH
 
@@ -40,7 +40,7 @@ def static_nms(boxes: Tensor, scores: Tensor, metadata: Metadata) -> list[Tensor
 
 
 class TorchNetwork:
-    """Called with a shape of `images`, it gives a binding, as `detbake.deploy.backends.tensorrt.cuda.network` describes."""
+    """Called with a shape of `images`, it gives a binding, as the CUDA pipeline's `network` module describes."""
 
     def __init__(self, model: Model, metadata: Metadata, device: str = "cuda") -> None:
         self.decoder, self.metadata, self.device = model.decoder, metadata, torch.device(device)
@@ -57,7 +57,8 @@ class TorchNetwork:
             pixels = images.permute(0, 3, 1, 2).to(self.dtype) / rule.divisor
             pixels = pixels.flip(1) if rule.color == "bgr" else pixels
         heads = [head.float() for head in self.network(pixels.to(self.dtype))]
-        return self.decoder.decode_best(heads, pixels.shape[2:], self.metadata.nms.candidate_cap(), False)
+        best = self.decoder.decode_best(heads, pixels.shape[2:], self.metadata.nms.candidate_cap(), False)
+        return best["boxes"], best["scores"]
 
     def __call__(self, shape: tuple[int, ...]) -> "TorchBinding":
         example = torch.zeros(shape, dtype=torch.uint8 if self.metadata.input == "uint8" else torch.float32)
@@ -70,7 +71,7 @@ class TorchNetwork:
         # Tracing turns the small tensors that decode makes on the way into constants: a graph cannot upload them.
         with self.device:
             traced = make_fx(detect)(example.to(self.device))
-        return TorchBinding(traced, example.to(self.device), OUTPUT_NAMES if has_nms else CANDIDATE_NAMES)
+        return TorchBinding(traced, example.to(self.device), list(self.metadata.output_layouts()))
 
 
 class TorchBinding:

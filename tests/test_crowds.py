@@ -10,7 +10,7 @@ from measuring import CHECKPOINTS
 
 from detbake import Detections, Detector, build_engine
 from detbake.graph.artifact import read_artifact, to_onnx
-from detbake.graph.session import cpu_session
+from detbake.graph.session import cpu_session, run_by_name
 from detbake.images.letterbox import letterbox
 from detbake.images.reading import read_image
 from detbake.plugins.reference import efficient_nms
@@ -47,7 +47,7 @@ def rtx_file(exported_file, folder):
 
     def detect(image):
         canvas, at = letterbox(image, metadata.size, metadata.preprocess)
-        return Detections.from_outputs(session.run(None, {"images": canvas[None]}), 0, at, metadata.class_names)
+        return Detections.from_outputs(run_by_name(session, {"images": canvas[None]}), 0, at, metadata)
 
     return detect
 
@@ -109,10 +109,9 @@ def test_the_static_form_is_exact_on_every_image(data, val_images, exported):
     forms, total = [cpu_session(to_onnx(graph).SerializeToString()) for graph in graphs], 0
     for path in val_images:
         canvas, _ = letterbox(read_image(path), metadata.size, metadata.preprocess)
-        boxes, scores = network.run(None, {"images": canvas[None]})
+        candidates = run_by_name(network, {"images": canvas[None]})
         for form, setting in zip(forms, settings, strict=True):
-            expected = efficient_nms(boxes, scores, setting, cap=5000)
-            for ours, theirs in zip(form.run(None, {"boxes": boxes, "scores": scores}), expected, strict=True):
-                np.testing.assert_array_equal(ours, theirs, err_msg=f"{path.name} at {setting.conf}")
-            total += expected[0].sum()
+            expected = efficient_nms(candidates, replace(setting, max_candidates=5000))
+            np.testing.assert_equal(run_by_name(form, candidates), expected, err_msg=f"{path.name} at {setting.conf}")
+            total += expected["num_dets"].sum()
     assert total > 10_000

@@ -10,7 +10,8 @@ from detbake.cli.overwrite import OverwriteOption
 from detbake.cli.summary import describe_artifact
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
-from detbake.core.settings import DEFAULT_MIN_AGREEMENT, ExportTarget, InputType, NmsChoice, Precision
+from detbake.core.settings import DEFAULT_MIN_AGREEMENT, InputType, NmsChoice, Precision, TargetName
+from detbake.core.targets import TRAITS
 
 
 def export(
@@ -54,7 +55,7 @@ def export(
     nms: Annotated[NmsChoice, Option(help="The form of NMS in the graph.")] = "auto",
     input: Annotated[InputType, Option(help="uint8 RGB [B,H,W,3], or upstream's float [B,3,H,W].")] = "uint8",
     target: Annotated[
-        ExportTarget, Option(help="cpu: optimised for onnxruntime; cannot become a TensorRT engine.")
+        TargetName, Option(help="cpu: optimised for onnxruntime; cannot become a TensorRT engine.")
     ] = "tensorrt",
     overwrite: OverwriteOption = False,
 ) -> None:
@@ -71,7 +72,7 @@ def export(
     from detbake.deploy.backends.tensorrt.build import build_engine
     from detbake.export.pipeline import export_onnx
 
-    if is_engine(output) and target == "cpu":
+    if is_engine(output) and not TRAITS[target].builds_engines:
         raise InputError("--target cpu is for onnxruntime, and makes no engine; name the output MODEL.onnx")
     onnx = _onnx_beside(output) if is_engine(output) else output
     metadata = export_onnx(
@@ -113,10 +114,10 @@ def _parse_batch(text: str) -> int | Literal["dynamic"]:
 
 def _onnx_beside(engine: Path) -> Path:
     """Where the engine's ONNX file goes. The user did not name it, so it may replace only one of ours."""
-    from detbake.deploy.backends.tensorrt.build import installed_target
+    from detbake.deploy.backends.tensorrt.build import installed_release
     from detbake.graph.artifact import read_artifact
 
-    installed_target()  # without a TensorRT, fail before the export instead of after it
+    installed_release()  # without a TensorRT, fail before the export instead of after it
     onnx = engine.with_suffix(".onnx")
     try:
         if onnx.exists():

@@ -1,19 +1,22 @@
 """`detbake inspect`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument
 
 from detbake.cli.options import CfgOption, FamilyOption, MetadataOption, SetOption, TrustOption, parse_set
-from detbake.cli.summary import describe_artifact, describe_assumptions, describe_classes, describe_preprocess
+from detbake.cli.summary import (
+    describe_artifact,
+    describe_assumptions,
+    describe_classes,
+    describe_fields,
+    describe_preprocess,
+)
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
 from detbake.core.metadata import REFERENCES, Metadata
 from detbake.core.settings import format_size
-
-if TYPE_CHECKING:
-    from detbake.models.heads.grid import GridDecoder
 
 
 def inspect(
@@ -70,7 +73,6 @@ def _onnx_fields(path: Path) -> dict[str, str]:
 def _checkpoint_fields(
     path: Path, family: str | None, cfg: str | None, trust: bool, overrides: dict[str, str]
 ) -> dict[str, str]:
-    from detbake.models.heads.grid import GridDecoder
     from detbake.models.loading import load_checkpoint
 
     loaded = load_checkpoint(path, family, cfg=cfg, trust=trust, overrides=overrides)
@@ -81,14 +83,9 @@ def _checkpoint_fields(
         "parameters": f"{sum(parameter.numel() for parameter in model.network.parameters()):,}",
         "classes": describe_classes(loaded.class_names),
         "size": format_size(model.size) + (" only" if model.fixed_size else f", or any multiple of {model.stride}"),
-        **(_grid_fields(model.decoder) if isinstance(model.decoder, GridDecoder) else {"decode": "the file's own"}),
+        **model.decoder.describe(),
+        **describe_fields(model.decoder.fields),
         "preprocess": describe_preprocess(model.preprocess),
         "nms": model.nms.describe(),
     }
     return fields | describe_assumptions(model.assumptions)
-
-
-def _grid_fields(grid: "GridDecoder") -> dict[str, str]:
-    levels = (" ".join(f"{width:g}x{height:g}" for width, height in level) for level in grid.anchors)
-    anchors = f"{'; '.join(levels)} (width x height)" if grid.is_anchor_based else "none"
-    return {"strides": ", ".join(map(str, grid.strides)), "anchors": anchors}

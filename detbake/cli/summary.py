@@ -9,6 +9,7 @@ from detbake.core.settings import Preprocess, format_size
 
 if TYPE_CHECKING:
     from detbake.core.detections import Detections
+    from detbake.core.fields import Field
 
 
 def describe_classes(names: Sequence[str]) -> str:
@@ -29,6 +30,11 @@ def describe_assumptions(assumptions: Sequence[Assumption]) -> dict[str, str]:
     return {f"guess {number}": guess.describe() for number, guess in enumerate(assumptions, 1)}
 
 
+def describe_fields(fields: Sequence["Field"]) -> dict[str, str]:
+    """The line for a model's further fields, if it has any."""
+    return {"fields": ", ".join(f"{field.name} {list(field.shape)}" for field in fields)} if fields else {}
+
+
 def describe_artifact(metadata: Metadata) -> dict[str, str]:
     size = ("height", "width") if metadata.dynamic_size else metadata.size
     shape = ", ".join(map(str, metadata.input_shape(metadata.batch or "batch", *size)))
@@ -39,6 +45,7 @@ def describe_artifact(metadata: Metadata) -> dict[str, str]:
     fields = {
         "family": metadata.family,
         "classes": describe_classes(metadata.class_names),
+        **describe_fields(metadata.fields),
         "input": f"{metadata.input} [{shape}]{usual}",
         "preprocess": describe_preprocess(metadata.preprocess),
         "precision": metadata.precision,

@@ -1,20 +1,24 @@
 """What was found in one image."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from detbake.core.errors import InputError
+from detbake.core.fields import Column, Field, RawField, kind_of
 from detbake.core.geometry import Placement
+from detbake.core.metadata import Metadata
+from detbake.core.tensors import Tensors
 
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """Best score first."""
+    """The objects in one image, best score first. Positions are in pixels of the upright original."""
 
     boxes: np.ndarray
-    """float32 [N, 4]: x1, y1, x2, y2 in pixels of the upright original, clipped to it."""
+    """float32 [N, 4]: x1, y1, x2, y2, clipped to the image."""
     scores: np.ndarray
     """float32 [N]"""
     class_ids: np.ndarray
@@ -31,35 +35,65 @@ class Detections:
     """In a video, the seconds since its first frame."""
     truncated: bool = False
     """True if the image filled `--max-det`, so that it may hold more objects than these."""
+    columns: Mapping[Field, Column] = field(default_factory=dict)
+    """The model's further fields, by their declarations. `fields` has the same by name."""
 
     def __len__(self) -> int:
         return len(self.scores)
 
+    def __getitem__(self, rows: Any) -> "Detections":
+        """The detections that a number, a slice, a bool mask or a list of numbers selects, with every field."""
+        chosen = np.atleast_1d(np.arange(len(self))[rows])
+        return replace(
+            self,
+            boxes=self.boxes[chosen],
+            scores=self.scores[chosen],
+            class_ids=self.class_ids[chosen],
+            class_names=[self.class_names[row] for row in chosen.tolist()],
+            columns={declared: column[chosen] for declared, column in self.columns.items()},
+        )
+
+    @property
+    def fields(self) -> dict[str, Column]:
+        """The model's further fields by name, each with a row for every box."""
+        return {declared.name: column for declared, column in self.columns.items()}
+
     def above(self, conf: float) -> "Detections":
         """Those that score at least `conf`. As no box suppresses a better one, this equals NMS at that threshold."""
         count = np.count_nonzero(self.scores >= np.float32(conf))
-        if count == len(self):
-            return self
-        columns = {name: getattr(self, name)[:count] for name in ("boxes", "scores", "class_ids", "class_names")}
-        return replace(self, **columns, truncated=False)
+        return self if count == len(self) else replace(self[:count], truncated=False)
 
     @classmethod
     def from_outputs(
-        cls,
-        outputs: Sequence[np.ndarray],
-        row: int,
-        at: Placement,
-        names: Sequence[str],
-        source: str | None = None,
-        max_det: int | None = None,
+        cls, outputs: Tensors, row: int, at: Placement, metadata: Metadata, source: str | None = None
     ) -> "Detections":
-        """One image's row of a graph's four outputs, moved into the image's own pixels."""
-        counts, boxes, scores, classes = (output[row] for output in outputs)
-        count, (height, width) = counts[0], at.original
-        class_ids = classes[:count].copy()
-        class_names = [names[class_id] for class_id in class_ids.tolist()]
-        columns = (at.restore(boxes[:count]), scores[:count].copy(), class_ids, class_names)
-        return cls(*columns, width, height, source, truncated=bool(count == max_det))
+        """Read one image's results from the outputs of NMS, and map them back to the image.
+
+        Args:
+            outputs: The tensors that `detection_layouts` and `map_layouts` name.
+            row: The image's place in the batch.
+            at: Where the image lay in the network's input.
+            metadata: Of the model that gave the outputs.
+            source: The image's path.
+
+        Raises:
+            InputError: The outputs hold a class that the metadata does not have.
+        """
+        count, names = int(outputs["num_dets"][row, 0]), metadata.class_names
+        boxes, class_ids = outputs["det_boxes"][row, :count], outputs["det_classes"][row, :count].copy()
+        try:
+            class_names = [names[class_id] for class_id in class_ids.tolist()]
+        except IndexError:
+            problem = f"the model gave class {class_ids.max()}, but its metadata has only {len(names)}"
+            raise InputError(f"{problem}; the metadata may belong to another model") from None
+        columns = {}
+        for declared in metadata.fields:
+            maps = [outputs[image_map.name][row] for image_map in declared.maps]
+            raw = RawField(outputs[declared.output_name][row, :count], boxes, maps)
+            columns[declared] = kind_of(declared).restore(raw, at)
+        scores, (height, width) = outputs["det_scores"][row, :count].copy(), at.original
+        located = (at.restore(boxes), scores, class_ids, class_names, width, height, source)
+        return cls(*located, truncated=count == metadata.nms.max_det, columns=columns)
 
     def to_dict(self) -> dict[str, Any]:
         """The record that `predict --jsonl` writes."""
@@ -73,5 +107,6 @@ class Detections:
             "scores": self.scores.astype(float).round(6).tolist(),
             "class_ids": self.class_ids.tolist(),
             "class_names": self.class_names,
+            **{declared.name: kind_of(declared).to_json(column) for declared, column in self.columns.items()},
             **({"truncated": True} if self.truncated else {}),
         }

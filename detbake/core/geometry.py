@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from detbake.core.settings import Preprocess, Size
+from detbake.core.settings import Preprocess, Size, round_to_stride
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,7 @@ def place(original: Size, canvas: Size, rule: Preprocess) -> Placement:
 
 def tight_canvas(original: Size, size: Size, rule: Preprocess, stride: int) -> Size:
     """The least multiples of `stride` that hold the image once it is scaled to fit `size`."""
-    height, width = (-(-side // stride) * stride for side in place(original, size, rule).resized)
-    return height, width
+    return round_to_stride(place(original, size, rule).resized, stride)
 
 
 def _scaled(side: int, scale: float, rule: Preprocess) -> int:

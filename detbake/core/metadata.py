@@ -5,20 +5,21 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from detbake.core.errors import InputError
+from detbake.core.fields import Field, kind_of
 from detbake.core.settings import (
-    CANDIDATE_NAMES,
-    INPUT_NAME,
-    ExportTarget,
     InputType,
+    Layout,
     NmsForm,
     NmsSettings,
     Precision,
     Preprocess,
     Size,
-    output_layouts,
+    TargetName,
     parse_size,
     require_choice,
 )
+from detbake.core.targets import TRAITS, TargetTraits
+from detbake.core.tensors import INPUT_NAME, candidate_layouts, detection_layouts, map_layouts
 
 METADATA_KEY = "detbake"
 FORMAT_VERSION = 3
@@ -147,7 +148,7 @@ class Metadata:
     origin: Origin
     quantization: Quantization | None = None
     engine: EngineInfo | None = None
-    target: ExportTarget = "tensorrt"
+    target: TargetName = "tensorrt"
     minimal_padding: bool = False
     """An image is scaled to fit `size`, but padded only to a multiple of `stride`."""
     overrides: dict[str, str] = field(default_factory=dict)
@@ -155,15 +156,29 @@ class Metadata:
     assumptions: tuple[Assumption, ...] = ()
     reference: ReferenceKind | None = None
     """What the export was checked against. Versions 1 and 2 do not say."""
+    fields: tuple[Field, ...] = ()
+    """What each detection has besides its box, score and class."""
 
     def __post_init__(self) -> None:
         require_choice("input", self.input, InputType)
         require_choice("precision", self.precision, Precision)
-        require_choice("target", self.target, ExportTarget)
+        require_choice("target", self.target, TargetName)
         require_choice("nms", self.nms_form, NmsForm)
         if self.reference is not None:
             require_choice("reference", self.reference, ReferenceKind)
         parse_size(self.size, self.stride)
+        for declared in self.fields:
+            kind_of(declared)
+
+    @property
+    def traits(self) -> TargetTraits:
+        """What the `target` means for running the file."""
+        return TRAITS[self.target]
+
+    @property
+    def compares_all_candidates(self) -> bool:
+        """Whether NMS is the static form in fixed shapes, which TensorRT fuses and onnxruntime runs slowly."""
+        return self.nms_form == "static" and self.nms.rule != "none" and self.traits.builds_engines
 
     def overrides_to_rebuild(self) -> dict[str, str]:
         """The `--set` values with which the checkpoint loads as it did for this export."""
@@ -177,14 +192,21 @@ class Metadata:
         """The shape of `images`; the extents may be numbers or names."""
         return (batch, height, width, 3) if self.input == "uint8" else (batch, 3, height, width)
 
-    def layouts(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        """The shape and NumPy type of the input, and then of each output. A free axis is -1."""
-        batch, size = self.batch or -1, (-1, -1) if self.dynamic_size else self.size
-        outputs = output_layouts(batch, self.nms.max_det)
+    def input_layout(self) -> Layout:
+        """The shape and NumPy type of `images`. A free axis is -1."""
+        return self.input_shape(self.batch or -1, *((-1, -1) if self.dynamic_size else self.size)), self.input_dtype
+
+    def output_layouts(self) -> dict[str, Layout]:
+        """The shape and NumPy type of each output, by name. A free axis is -1."""
+        batch = self.batch or -1
+        maps = map_layouts(batch, None if self.dynamic_size else self.size, self.fields)
         if self.nms_form == "none":
-            widths = zip(CANDIDATE_NAMES, (4, len(self.class_names)), strict=True)
-            outputs = {name: ((batch, -1, width), "float32") for name, width in widths}
-        return {INPUT_NAME: (self.input_shape(batch, *size), self.input_dtype), **outputs}
+            return candidate_layouts(batch, -1, len(self.class_names), self.fields) | maps
+        return detection_layouts(batch, self.nms.max_det, self.fields) | maps
+
+    def layouts(self) -> dict[str, Layout]:
+        """The input's layout, and then the outputs'."""
+        return {INPUT_NAME: self.input_layout(), **self.output_layouts()}
 
     def to_json(self, indent: int | None = None) -> str:
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, ensure_ascii=False, indent=indent)
@@ -202,6 +224,7 @@ class Metadata:
                 )
             fields["assumptions"] = tuple(Assumption(**guess) for guess in fields.get("assumptions", ()))
             fields["overrides"] = dict(fields.get("overrides", {}))
+            fields["fields"] = tuple(map(Field.from_dict, fields.get("fields", ())))
             return _build(cls, fields)
         except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
             raise InputError(f"{source} does not hold valid detbake metadata: {error!r}") from error

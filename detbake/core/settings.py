@@ -14,25 +14,15 @@ NmsChoice = Literal["auto", "plugin", "onnx", "static", "none"]
 InputType = Literal["uint8", "float"]
 Color = Literal["rgb", "bgr"]
 Device = Literal["auto", "cpu", "cuda"]
-ExportTarget = Literal["tensorrt", "cpu"]
+TargetName = Literal["tensorrt", "cpu"]
 Suppression = Literal["iou", "diou", "matrix", "none"]
 Interpolation = Literal["linear", "corners", "cubic", "antialiased", "warp"]
 
 Size = tuple[int, int]
 """Height, width."""
 SizeLike = int | str | Size
-
-INPUT_NAME = "images"
-PIXELS = "pixels"
-"""The float32 [B, 3, H, W] input of a network by itself."""
-OUTPUT_NAMES = ("num_dets", "det_boxes", "det_scores", "det_classes")
-CANDIDATE_NAMES = ("boxes", "scores")
-"""What goes into NMS: float32 [B, K, 4] corners in network-input pixels, and float32 [B, K, classes]."""
-SERVED_INPUT = "image"
-SERVED_OUTPUTS = ("num_dets", "boxes", "scores", "class_ids", "class_names", "image_size")
-"""Of the pipeline on Triton."""
-THRESHOLD_NAME = "decode/threshold"
-"""In a graph that selects cells by their score, and so has a K that varies: the float32 score that they must reach."""
+Layout = tuple[tuple[Any, ...], str]
+"""A tensor's shape and NumPy type. A free axis is -1, or a name."""
 
 REJECTED = -1.0
 """A score below every threshold."""
@@ -51,17 +41,6 @@ MAX_BATCH = 1024
 MAX_CLASSES = 32_768
 MAX_CONFIG_BYTES = 4 << 20
 """Of a cfg, a YAML config or a file of names."""
-
-
-def output_layouts(batch: Any, rows: int) -> dict[str, tuple[tuple[Any, ...], str]]:
-    """The shape and NumPy type of each of OUTPUT_NAMES."""
-    layouts = (
-        ((batch, 1), "int32"),
-        ((batch, rows, 4), "float32"),
-        ((batch, rows), "float32"),
-        ((batch, rows), "int32"),
-    )
-    return dict(zip(OUTPUT_NAMES, layouts, strict=True))
 
 
 def require_choice(option: str, value: Any, choices: Any) -> None:
@@ -90,9 +69,14 @@ def parse_size(size: SizeLike, stride: int) -> Size:
     for side in (height, width):
         require_count("each side of a size", side, MAX_SIDE)
     if height % stride or width % stride:
-        fitting = (-(-height // stride) * stride, -(-width // stride) * stride)
+        fitting = round_to_stride((height, width), stride)
         raise InputError(f"size {text} is not a multiple of the model's stride, {stride}; use {format_size(fitting)}")
     return height, width
+
+
+def round_to_stride(size: Size, stride: int) -> Size:
+    """The least multiples of `stride` that hold `size`."""
+    return math.ceil(size[0] / stride) * stride, math.ceil(size[1] / stride) * stride
 
 
 def format_size(size: Size) -> str:
@@ -173,7 +157,7 @@ class NmsSettings:
         return f"conf {self.conf:g}, {rules.get(self.rule, 'no suppression')}, {labels}, at most {self.max_det}"
 
     def changed(self, conf: float | None = None, multi_label: bool | None = None) -> "NmsSettings":
-        """With those that are given."""
+        """A copy with the given settings replaced."""
         given = {"conf": conf, "multi_label": multi_label}
         return replace(self, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
 
@@ -181,7 +165,7 @@ class NmsSettings:
         """What `form` can do of this: the plugin and ONNX's operator know plain IoU only."""
         return replace(self, rule="iou") if form in ("plugin", "onnx") else self
 
-    def candidate_cap(self, form: NmsForm | None = None) -> int:
+    def candidate_cap(self) -> int:
         """How many of an image's best box-class pairs enter NMS. By default that grows with `max_det`."""
         if self.max_candidates:
             return self.max_candidates

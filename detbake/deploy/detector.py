@@ -24,12 +24,13 @@ from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import PathLike
 from detbake.core.metadata import Metadata
 from detbake.core.resources import usable_cores
+from detbake.core.served import from_served
 from detbake.core.settings import Color, Device, SizeLike, require_choice, require_count, require_score
+from detbake.core.tensors import Tensors
 from detbake.deploy.artifact_files import is_engine, sidecar_of
 from detbake.deploy.runner import Prepared, Request, Runner
 from detbake.images.pages import Page
 from detbake.images.reading import Encoded, ImageLike, is_on_gpu
-from detbake.plugins.reference import NmsOutputs
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +159,7 @@ class Detector:
             return runner.streaming() if is_bulk or at_rest else runner
 
         runner = current()
-        under_way: deque[tuple[list[_Item], Callable[[], NmsOutputs]]] = deque()
+        under_way: deque[tuple[list[_Item], Callable[[], Tensors]]] = deque()
         batch: list[_Item] = []
 
         def advance(leave: int) -> Iterator[Detections]:
@@ -208,17 +209,16 @@ class Detector:
             )
         self._runner, self._lock, self._process = inherited.reopened(self._conf), threading.RLock(), os.getpid()
 
-    def collect(self, batch: Sequence[_Item], outputs: NmsOutputs) -> list[Detections]:
+    def collect(self, batch: Sequence[_Item], outputs: Tensors) -> list[Detections]:
         """Turn a runner's outputs into each image's detections."""
-        names = self.metadata.class_names
-        if (highest := outputs[3].max()) >= len(names):
-            raise InputError(
-                f"the model gave class {highest}, but its metadata has only {len(names)}; is it another's?"
-            )
-        results, max_det = [], self.metadata.nms.max_det
+        results, metadata = [], self.metadata
         for row, (origin, prepared) in enumerate(batch):
             source = str(origin.path) if isinstance(origin, Page) else origin
-            found = Detections.from_outputs(outputs, row, prepared.placement, names, source, max_det).above(self._conf)
+            if prepared.placement is None:
+                found = from_served(outputs, row, metadata, source)
+            else:
+                found = Detections.from_outputs(outputs, row, prepared.placement, metadata, source)
+            found = found.above(self._conf)
             results.append(replace(found, frame=origin.number) if isinstance(origin, Page) else found)
         return results
 

@@ -15,9 +15,10 @@ import onnxruntime
 
 from detbake.core.errors import DetbakeError
 from detbake.core.resources import has_nvidia_driver, usable_cores
-from detbake.core.settings import INPUT_NAME, Preprocess
+from detbake.core.settings import Preprocess
+from detbake.core.tensors import INPUT_NAME
 from detbake.deploy.backends.tensorrt.api import installed_module
-from detbake.deploy.backends.tensorrt.build import installed_target
+from detbake.deploy.backends.tensorrt.build import installed_release
 from detbake.deploy.backends.tensorrt.cuda import resize
 from detbake.deploy.backends.tensorrt.cuda.driver import NO_DRIVER, Gpu, find_gpu, import_cuda
 from detbake.deploy.backends.tensorrt.trtexec import require_trtexec
@@ -59,8 +60,8 @@ def examine() -> Iterator[Finding]:
     yield from _gpu()
     yield from _tensorrt()
     try:
-        program, target = require_trtexec()
-        yield Finding("trtexec", "ok", f"{program}, {target}")
+        program, release = require_trtexec()
+        yield Finding("trtexec", "ok", f"{program}, {release}")
     except DetbakeError as error:
         yield Finding("trtexec", "missing", str(error))
     yield from _onnxruntime()
@@ -95,12 +96,12 @@ def _gpu() -> Iterator[Finding]:
 
 def _tensorrt() -> Iterator[Finding]:
     try:
-        target = installed_target()
+        release = installed_release()
     except DetbakeError as error:
         yield Finding("TensorRT", "failed" if installed_module() else "missing", str(error))
         return
-    yield Finding("TensorRT", "ok", str(target))
-    if target.has_plugin:
+    yield Finding("TensorRT", "ok", str(release))
+    if release.has_plugin:
         yield Finding("EfficientNMS", "ok", "registered")
     else:
         yield Finding("EfficientNMS", "missing", "not in this TensorRT. Nothing to do: builds take the static form")

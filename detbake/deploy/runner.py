@@ -4,20 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-import numpy as np
-
 from detbake.core.errors import InputError
 from detbake.core.geometry import Placement
 from detbake.core.metadata import Metadata
 from detbake.core.settings import MAX_BATCH, NmsSettings, Size, SizeLike, format_size, parse_size
-from detbake.plugins.reference import NmsOutputs, efficient_nms
+from detbake.core.tensors import Tensors
+from detbake.plugins.reference import efficient_nms
 
 
 @dataclass(frozen=True)
 class Prepared:
     payload: Any
     """The image, in whatever form its runner wants it."""
-    placement: Placement
+    placement: Placement | None
+    """None where a server answers in the image's own pixels, with the tensors of `core.served`."""
 
 
 class Runner(Protocol):
@@ -34,7 +34,7 @@ class Runner(Protocol):
     def prepare(self, image: Any, color: Any) -> Prepared:
         """The work on one image that any thread may do. Afterwards the caller may reuse the image's memory."""
 
-    def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
+    def submit(self, batch: Sequence[Prepared]) -> Callable[[], Tensors]:
         """Start a batch. The result waits for its outputs, which may have more rows than there were images."""
 
     def streaming(self) -> "Runner":
@@ -94,9 +94,6 @@ def batch_size(metadata: Metadata, requested: int | None) -> int:
     return requested or default
 
 
-def finish_outputs(outputs: Sequence[np.ndarray], metadata: Metadata) -> NmsOutputs:
-    """A graph without NMS gets it on the host."""
-    if metadata.nms_form == "none":
-        return efficient_nms(outputs[0], outputs[1], metadata.nms, metadata.nms.candidate_cap())
-    counts, boxes, scores, classes = outputs
-    return counts, boxes, scores, classes
+def finish_outputs(outputs: Tensors, metadata: Metadata) -> Tensors:
+    """The outputs of NMS, which a graph without it gets on the host."""
+    return efficient_nms(outputs, metadata.nms, metadata.fields) if metadata.nms_form == "none" else outputs

@@ -5,20 +5,20 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from detbake.core.metadata import Metadata
-from detbake.core.settings import INPUT_NAME, PIXELS, THRESHOLD_NAME
-from detbake.export.passes.mish import vectorise_mish
+from detbake.core.tensors import INPUT_NAME, PIXELS, THRESHOLD_NAME, map_layouts
+from detbake.export.passes import rewrite
 from detbake.export.passes.sparse import compute_sparsely, sparse_units
-from detbake.export.tracing import BATCH, HEIGHT, WIDTH, network_rule, trace_decode, trace_selection
+from detbake.export.targets import target_named
+from detbake.export.tracing import BATCH, HEIGHT, WIDTH, trace_decode, trace_selection
 from detbake.graph.artifact import to_onnx
 from detbake.graph.builder import Builder
-from detbake.models.heads.grid import GridDecoder
 from detbake.models.model import Model
 from detbake.plugins.attach import attach_nms
 
 
 def assemble(network: gs.Graph, model: Model, metadata: Metadata) -> onnx.ModelProto:
     """`network` is not changed."""
-    graph = gs.Graph(name=metadata.family, opset=network.opset)
+    graph, target = gs.Graph(name=metadata.family, opset=network.opset), target_named(metadata.target)
     size = (HEIGHT, WIDTH) if metadata.dynamic_size else metadata.size
     dtype = np.dtype(metadata.input_dtype)
     graph.inputs = [images] = [gs.Variable(INPUT_NAME, dtype, metadata.input_shape(metadata.batch or BATCH, *size))]
@@ -26,35 +26,30 @@ def assemble(network: gs.Graph, model: Model, metadata: Metadata) -> onnx.ModelP
     heads = _append(graph, network, "network", {PIXELS: pixels})
     for head in heads.values():
         head.shape = None
-    if selects_by_score(model, metadata):
+    if target.selects_by_score(model, metadata):
         candidates = _append_selection(graph, {PIXELS: pixels, **heads}, model, metadata)
     else:
         candidates = _append(graph, trace_decode(model, metadata), "decode", {PIXELS: pixels, **heads})
-    graph.outputs = list(candidates.values())
-    if metadata.target == "cpu":
-        vectorise_mish(graph)
-    attach_nms(graph, metadata.nms_form, metadata.nms, fixed_shapes=metadata.target != "cpu")
+    maps = map_layouts(metadata.batch or BATCH, None if metadata.dynamic_size else metadata.size, metadata.fields)
+    for name, (shape, _) in maps.items():
+        heads[name].shape = [f"{name}_{axis}" if extent == -1 else extent for axis, extent in enumerate(shape)]
+    graph.outputs = [*candidates.values(), *(heads[name] for name in maps)]
+    rewrite(graph, target.final_passes())
+    attach_nms(graph, metadata.nms_form, metadata.nms, metadata.fields, fixed_shapes=metadata.traits.builds_engines)
     return to_onnx(graph, metadata)
-
-
-def selects_by_score(model: Model, metadata: Metadata) -> bool:
-    """Whether the graph takes the cells that reach the threshold, in place of a fixed number of the best."""
-    is_single = metadata.target == "cpu" and metadata.batch == 1
-    return is_single and metadata.nms_form != "none" and isinstance(model.decoder, GridDecoder)
 
 
 def _append_selection(
     graph: gs.Graph, tensors: dict[str, gs.Tensor], model: Model, metadata: Metadata
 ) -> dict[str, gs.Tensor]:
     decoder, (gating, decoding) = model.grid, trace_selection(model, metadata)
-    kinds, names = len(decoder.map_kinds), decoder.head_names
-    graph.outputs = [tensors[name] for name in names]
+    graph.outputs = [tensors[name] for name in decoder.head_names]
     units = sparse_units(graph, decoder)
     threshold = gs.Constant(THRESHOLD_NAME, np.array([metadata.nms.conf], np.float32))
     masks = _append(graph, gating, "gate", tensors | {THRESHOLD_NAME: threshold})
     ungated = [
-        [tensors[n] for n in names[at : at + kinds] if n not in decoder.gate_heads]
-        for at in range(0, len(names), kinds)
+        [tensors[name] for name in level.values() if name not in decoder.gate_heads]
+        for level in decoder.by_level(decoder.head_names)
     ]
     levels = compute_sparsely(graph, units, list(masks.values()), ungated)
     for level, (heads, (positions, rows)) in enumerate(zip(ungated, levels, strict=True)):
@@ -65,11 +60,8 @@ def _append_selection(
 
 
 def _normalise(b: Builder, images: gs.Tensor, metadata: Metadata) -> gs.Tensor:
-    rule, planar = network_rule(metadata), {"perm": [0, 3, 1, 2]}
-    if metadata.target == "cpu":
-        x = b.cast(b.op("Transpose", images, **planar), np.float32)
-    else:  # TensorRT accepts no other operator on uint8, so the cast comes first
-        x = b.op("Transpose", b.cast(images, np.float32), **planar)
+    target = target_named(metadata.target)
+    x, rule = target.to_planes(b, images), target.network_input(metadata)
     if rule.color == "bgr":
         x = b.op("Gather", x, [2, 1, 0], axis=1)
     mean, std = (np.array(values).reshape(1, 3, 1, 1) for values in (rule.mean, rule.std))

@@ -19,7 +19,6 @@ from detbake.core.outputs import check_outputs, write_together
 from detbake.core.settings import (
     DEFAULT_MIN_AGREEMENT,
     MAX_BATCH,
-    ExportTarget,
     InputType,
     Int8Budget,
     NmsChoice,
@@ -28,15 +27,18 @@ from detbake.core.settings import (
     Precision,
     Size,
     SizeLike,
+    TargetName,
     format_size,
     parse_size,
     require_choice,
     require_count,
 )
+from detbake.core.targets import TRAITS
 from detbake.export.assembly import assemble
 from detbake.export.checks.stages import check_export
 from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.export.precision.lowering import lower_precision
+from detbake.export.targets import target_named
 from detbake.export.tracing import trace_network
 from detbake.labels.names import read_names
 from detbake.models.families.custom.loader import CustomModel
@@ -73,7 +75,7 @@ def export_onnx(
     min_int8: float | None = None,
     nms: NmsChoice = "auto",
     input: InputType = "uint8",
-    target: ExportTarget = "tensorrt",
+    target: TargetName = "tensorrt",
     overwrite: bool = False,
 ) -> Metadata:
     """Export a checkpoint to one ONNX file that goes from pixels to final boxes.
@@ -97,7 +99,8 @@ def export_onnx(
     require_choice("nms", nms, NmsChoice)
     budget = Int8Budget(DEFAULT_MIN_AGREEMENT if min_agreement is None else min_agreement, min_int8)
     _check_precision(precision, calib, has_budget=(min_agreement, min_int8) != (None, None))
-    _check_target(target, precision, nms)
+    maker = target_named(target)
+    maker.check_request(precision, nms)
     if batch != "dynamic":
         require_count('batch, unless it is "dynamic",', batch, MAX_BATCH)
     inputs = [Path(file) for file in (checkpoint, names, cfg) if isinstance(file, str | os.PathLike)]
@@ -119,12 +122,12 @@ def export_onnx(
     settings = replace(
         _with_iou(model.nms, iou, bool(agnostic)), **{name: value for name, value in given.items() if value is not None}
     )
-    usual: NmsForm = "static" if settings.rule != "iou" else "onnx" if target == "cpu" else "plugin"
+    usual: NmsForm = "static" if settings.rule != "iou" else maker.nms_form
     form = usual if nms == "auto" else nms
-    require_room(form, settings, fixed_shapes=target != "cpu")
+    require_room(form, settings, fixed_shapes=TRAITS[target].builds_engines)
     # A user's own network may have its size built in, so it keeps that unless told otherwise.
     takes_any_size = dynamic_size or not (model.fixed_size or isinstance(checkpoint, CustomModel))
-    is_tight = target == "cpu" and batch == 1 and takes_any_size and model.preprocess.placement != "stretch"
+    is_tight = maker.pads_minimally and batch == 1 and takes_any_size and model.preprocess.placement != "stretch"
     settled = {"size": size is not None, "padding": is_tight}
     metadata = Metadata(
         family=loaded.family,
@@ -144,6 +147,7 @@ def export_onnx(
         overrides=loaded.overrides,
         assumptions=tuple(guess for guess in model.assumptions if not settled.get(guess.key)),
         reference=model.reference,
+        fields=model.decoder.fields,
     )
     log.info("Loaded %s with %d classes from %s (%s)", loaded.family, model.classes, loaded.file, loaded.weights)
     for assumption in metadata.assumptions:
@@ -178,14 +182,6 @@ def _with_iou(own: NmsSettings, iou: float | None, agnostic: bool) -> NmsSetting
     if agnostic and own.rule == "none":  # at an IoU of 1, which leaves each box its best class
         return replace(own, rule="iou")
     return own if iou is None else replace(own, iou=float(iou))
-
-
-def _check_target(target: ExportTarget, precision: Precision, nms: NmsChoice) -> None:
-    require_choice("target", target, ExportTarget)
-    if target == "cpu" and precision == "fp16":
-        raise InputError("--target cpu takes --precision fp32 or int8: onnxruntime has no FP16 convolution for the CPU")
-    if target == "cpu" and nms == "plugin":
-        raise InputError("--nms plugin is for TensorRT; with --target cpu, leave it out")
 
 
 def _check_precision(precision: Precision, calib: PathLike | None, has_budget: bool) -> None:

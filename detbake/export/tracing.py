@@ -8,8 +8,6 @@ import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
 
 import onnx
 import onnx_graphsurgeon as gs
@@ -19,12 +17,13 @@ from torch import Tensor, nn
 
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.metadata import Metadata
-from detbake.core.settings import CANDIDATE_NAMES, PIXELS, THRESHOLD_NAME, Preprocess
+from detbake.core.tensors import PIXELS, THRESHOLD_NAME, candidate_layouts, candidate_names
 from detbake.export.checks.frozen import require_free_decode, require_nothing_frozen
-from detbake.export.passes import passes_for, rewrite
-from detbake.export.passes.stem import fold_normalisation
-from detbake.graph.artifact import IR_VERSION, OPSET, to_onnx
-from detbake.models.heads.grid import Decoder, FunctionDecoder
+from detbake.export.passes import rewrite
+from detbake.export.targets import target_named
+from detbake.graph.artifact import IR_VERSION, to_onnx
+from detbake.models.heads.decoder import Decoder
+from detbake.models.heads.function import FunctionDecoder
 from detbake.models.layers.blocks import Wired
 from detbake.models.layers.deformable import StandardDeformableConvs
 from detbake.models.model import Model
@@ -32,9 +31,8 @@ from detbake.models.model import Model
 BATCH, HEIGHT, WIDTH = "batch", "height", "width"
 
 
-def opset_for(metadata: Metadata) -> int:
-    """Q/DQ on FP16 needs 19. Others stay on 18, as onnxruntime's CUDA provider has lacked kernels for 19."""
-    return 19 if (metadata.precision, metadata.target) == ("int8", "tensorrt") else OPSET
+def _opset(metadata: Metadata) -> int:
+    return target_named(metadata.target).opset(metadata.precision)
 
 
 def trace_network(model: Model, metadata: Metadata) -> gs.Graph:
@@ -42,22 +40,7 @@ def trace_network(model: Model, metadata: Metadata) -> gs.Graph:
     network = _plain_network(model, metadata)
     if model.reference != "rebuild":
         require_nothing_frozen(network, model, metadata)
-    rewrite(network, passes_for(metadata))
-    if takes_raw_pixels(metadata):
-        rewrite(network, [partial(fold_normalisation, rule=metadata.preprocess)])
-    return network
-
-
-def takes_raw_pixels(metadata: Metadata) -> bool:
-    """Not for TensorRT, which fuses the input's arithmetic itself, and whose FP16 would lose weights divided by 255."""
-    return metadata.target == "cpu" and metadata.input == "uint8"
-
-
-def network_rule(metadata: Metadata) -> Preprocess:
-    """What `pixels` must be made by."""
-    raw = Preprocess(divisor=1.0)
-    fields = {name: getattr(raw, name) for name in ("color", "divisor", "mean", "std")}
-    return replace(metadata.preprocess, **fields) if takes_raw_pixels(metadata) else metadata.preprocess
+    return rewrite(network, target_named(metadata.target).passes(metadata))
 
 
 def _plain_network(model: Model, metadata: Metadata) -> gs.Graph:
@@ -65,7 +48,7 @@ def _plain_network(model: Model, metadata: Metadata) -> gs.Graph:
     example = torch.zeros(1, 3, *metadata.size)
     if model.graph is not None:
         graph = model.graph.copy()
-        graph.opset, graph.import_domains = opset_for(metadata), None  # 19 changes nothing that a network uses
+        graph.opset, graph.import_domains = _opset(metadata), None  # 19 changes nothing that a network uses
         graph.inputs[0].shape = [axes.get(axis, extent) for axis, extent in enumerate(example.shape)]
         return gs.import_onnx(onnxslim.slim(to_onnx(graph)))
     # The tracer names a node after the first name that its module has, so layers get their checkpoint's names first.
@@ -74,7 +57,7 @@ def _plain_network(model: Model, metadata: Metadata) -> gs.Graph:
     network = Wired(lambda m, x: m.whole(x), **aliases, whole=model.network) if aliases else model.network
     if model.reference != "rebuild":
         network = _standardised(network)
-    graph = trace(network, {PIXELS: example}, model.decoder.head_names, {PIXELS: axes}, opset_for(metadata))
+    graph = trace(network, {PIXELS: example}, model.decoder.head_names, {PIXELS: axes}, _opset(metadata))
     names = {node.name for node in graph.nodes}
     for node in graph.nodes:
         if (short := "/" + node.name.rpartition("@")[2].replace(":", ".")) not in names and "@" in node.name:
@@ -84,7 +67,7 @@ def _plain_network(model: Model, metadata: Metadata) -> gs.Graph:
 
 
 def trace_decode(model: Model, metadata: Metadata) -> gs.Graph:
-    """Raw heads, and for a dynamic size `pixels`, to the candidates `boxes` and `scores`."""
+    """Raw heads, and for a dynamic size `pixels`, to the candidates: `boxes`, `scores` and the fields."""
     pixels = torch.zeros(1, 3, *metadata.size)
     examples = {PIXELS: pixels, **dict(zip(model.decoder.head_names, model.network(pixels), strict=True))}
     examples = {name: value.expand(metadata.batch or 1, *value.shape[1:]) for name, value in examples.items()}
@@ -94,10 +77,10 @@ def trace_decode(model: Model, metadata: Metadata) -> gs.Graph:
         for name, value in examples.items()
     }
     module = _Decode(model.decoder, metadata)
-    graph = trace(module, examples, CANDIDATE_NAMES, axes, opset_for(metadata))
+    graph = trace(module, examples, candidate_names(metadata.fields), axes, _opset(metadata))
     for output, example in zip(graph.outputs, module(*examples.values()), strict=True):
         grows = metadata.dynamic_size and metadata.nms_form == "none"
-        output.shape = [metadata.batch or BATCH, "cells" if grows else example.shape[1], example.shape[2]]
+        output.shape = [metadata.batch or BATCH, "cells" if grows else example.shape[1], *example.shape[2:]]
     if metadata.batch is None and isinstance(model.decoder, FunctionDecoder):
         require_free_decode(graph, model, metadata)
     return graph
@@ -105,8 +88,12 @@ def trace_decode(model: Model, metadata: Metadata) -> gs.Graph:
 
 def trace_selection(model: Model, metadata: Metadata) -> tuple[gs.Graph, gs.Graph]:
     """The two halves of a decode that selects by score: from gates to masks, and from rows to candidates."""
-    decoder, pixels, opset = model.grid, torch.zeros(1, 3, *metadata.size), opset_for(metadata)
-    maps = dict(zip(decoder.head_names, model.network(pixels), strict=True))
+    decoder, pixels, opset = model.grid, torch.zeros(1, 3, *metadata.size), _opset(metadata)
+    heads = decoder.by_level(zip(decoder.head_names, model.network(pixels), strict=True))
+    maps, layouts = (
+        dict(head for level in heads for head in level.values()),
+        candidate_layouts(1, "cells", model.classes, decoder.fields),
+    )
     gates, levels = {name: maps[name] for name in decoder.gate_heads}, range(len(decoder.strides))
     rows = {name: head[0, :, :1, 0].T.repeat(2, 1) for name, head in maps.items() if name not in gates}
     positions = {f"positions{level}": torch.zeros(2, dtype=torch.int64) for level in levels}
@@ -114,15 +101,16 @@ def trace_selection(model: Model, metadata: Metadata) -> tuple[gs.Graph, gs.Grap
     if metadata.dynamic_size:
         axes |= {name: {2: f"{name}_2", 3: f"{name}_3"} for name in (PIXELS, *gates)}
 
-    def decode(module: nn.Module, pixels: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
+    def decode(module: nn.Module, pixels: Tensor, *values: Tensor) -> list[Tensor]:
         size = pixels.shape[2:] if metadata.dynamic_size else metadata.size
-        return decoder.decode_at(values[: len(maps)], values[len(maps) :], size)
+        candidates = decoder.decode_at(values[: len(maps)], values[len(maps) :], size)
+        return [candidates[name] for name in layouts]
 
     gating = Wired(lambda module, threshold, *heads: decoder.gate(heads, threshold))
     masks = trace(gating, {THRESHOLD_NAME: torch.zeros(1), **gates}, [f"mask{n}" for n in levels], axes, opset)
-    graph = trace(Wired(decode), {PIXELS: pixels, **maps, **rows, **positions}, CANDIDATE_NAMES, axes, opset)
-    for output, width in zip(graph.outputs, (4, model.classes), strict=True):
-        output.shape = [1, "cells", width]
+    graph = trace(Wired(decode), {PIXELS: pixels, **maps, **rows, **positions}, list(layouts), axes, opset)
+    for output in graph.outputs:
+        output.shape = list(layouts[output.name][0])
     return masks, graph
 
 
@@ -148,13 +136,14 @@ class _Decode(nn.Module):
         super().__init__()
         self.decoder, self.metadata = decoder, metadata
 
-    def forward(self, pixels: Tensor, *heads: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, pixels: Tensor, *heads: Tensor) -> list[Tensor]:
         metadata = self.metadata
         size = pixels.shape[2:] if metadata.dynamic_size else metadata.size
         if metadata.nms_form == "none":
-            return self.decoder.decode_all(heads, size)
-        count = metadata.nms.candidate_cap()
-        return self.decoder.decode_best(heads, size, count, metadata.dynamic_size)
+            candidates = self.decoder.decode_all(heads, size)
+        else:
+            candidates = self.decoder.decode_best(heads, size, metadata.nms.candidate_cap(), metadata.dynamic_size)
+        return [candidates[name] for name in candidate_names(metadata.fields)]
 
 
 def trace(

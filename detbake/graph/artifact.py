@@ -1,6 +1,5 @@
 """An ONNX graph together with its metadata."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -11,8 +10,7 @@ from detbake import __version__
 from detbake.core.errors import InputError
 from detbake.core.files import read_input, refuse_checkpoint
 from detbake.core.metadata import METADATA_KEY, Metadata
-from detbake.core.settings import NmsForm, NmsSettings
-from detbake.plugins.attach import attach_nms, settle_rule
+from detbake.graph.walking import stored_tensors
 
 OPSET = 18
 IR_VERSION = 9
@@ -27,9 +25,14 @@ def to_onnx(graph: gs.Graph, metadata: Metadata | None = None) -> onnx.ModelProt
     return model
 
 
-def parse_onnx(path: Path) -> onnx.ModelProto:
+def parse_onnx(path: Path, contents: bytes | None = None) -> onnx.ModelProto:
+    """Any ONNX file, from its `contents` if those have been read already.
+
+    Raises:
+        InputError: It cannot be read, or is not ONNX.
+    """
     try:
-        model = onnx.load_from_string(read_input(path))
+        model = onnx.load_from_string(read_input(path) if contents is None else contents)
     except DecodeError as error:
         raise InputError(f"{path} is not an ONNX file, or is truncated") from error
     if not model.graph.node or not model.opset_import:
@@ -42,27 +45,22 @@ def find_metadata(model: onnx.ModelProto) -> str | None:
 
 
 def read_artifact(path: Path) -> tuple[onnx.ModelProto, Metadata]:
+    """An exported ONNX file and its metadata.
+
+    Raises:
+        InputError: It cannot be read, or detbake did not export it.
+    """
     refuse_checkpoint(path)
-    model = parse_onnx(path)
+    return parse_artifact(read_input(path), path)
+
+
+def parse_artifact(contents: bytes, path: Path) -> tuple[onnx.ModelProto, Metadata]:
+    """`read_artifact` for `contents` that have been read from `path`."""
+    model = parse_onnx(path, contents)
     if (text := find_metadata(model)) is None:
         raise InputError(f"{path} has no detbake metadata; make the ONNX file with `detbake export CHECKPOINT`")
-    if any(map(onnx.external_data_helper.uses_external_data, onnx.external_data_helper._get_all_tensors(model))):
+    if any(map(onnx.external_data_helper.uses_external_data, stored_tensors(model))):
         raise InputError(
             f"{path} keeps data in other files, which no export does and which is not read; export it again"
         )
     return model, Metadata.from_json(text, path)
-
-
-def with_nms(
-    model: onnx.ModelProto, metadata: Metadata, form: NmsForm, settings: NmsSettings, for_onnxruntime: bool = False
-) -> tuple[onnx.ModelProto, Metadata]:
-    """The same detector with another NMS.
-
-    With `for_onnxruntime`, the static form compares only the candidates that reach the threshold. That gives the same
-    results far sooner there, since onnxruntime would write every step of all the comparisons to memory.
-    """
-    settings = settle_rule(form, settings)
-    graph, changed = gs.import_onnx(model), replace(metadata, nms_form=form, nms=settings)
-    is_trimmed = metadata.target == "cpu" or (for_onnxruntime and form == "static")
-    attach_nms(graph, form, settings, fixed_shapes=not is_trimmed)
-    return to_onnx(graph, changed), changed

@@ -13,18 +13,23 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from detbake.core.errors import DetbakeError
+from detbake.core.metadata import METADATA_KEY, Metadata
 from detbake.core.resources import has_nvidia_driver, usable_cores
 from detbake.core.settings import Device
+from detbake.core.targets import TRAITS, TargetTraits
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
 _VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
 _PRODUCT = Path(__file__).with_name("integer_product.onnx")
 """One MatMulInteger of uint8 `a` and int8 `b`, both [16, 16]. It is a file because onnx may not be installed."""
-_CPU_MARK = b'"target": "cpu"'
-"""In the metadata, which onnxruntime shows only after the options that depend on it have been set."""
+_METADATA_PROPS = 14
+"""The number of that field in ONNX's ModelProto."""
 
 if os.environ["ORT_DISABLE_TELEMETRY"] == "1":  # for a program that started onnxruntime before it imported detbake
     ort.disable_telemetry_events()
@@ -33,7 +38,7 @@ if os.environ["ORT_DISABLE_TELEMETRY"] == "1":  # for a program that started onn
 def open_session(model: bytes, device: Device, threads: int | None = None) -> tuple[ort.InferenceSession, str]:
     """The session, and where it runs. "auto" takes CUDA where it works, and says why not where it does not."""
     name, reason = f"onnxruntime {ort.__version__}", ""
-    if device == "cuda" or (device == "auto" and not is_for_cpu(model)):
+    if device == "cuda" or (device == "auto" and not _traits(model).prefers_cpu):
         try:
             return cuda_session(model), f"{name} on CUDA"
         except RuntimeError as error:
@@ -43,23 +48,51 @@ def open_session(model: bytes, device: Device, threads: int | None = None) -> tu
     return cpu_session(model, threads), f"{name} on the CPU{reason}"
 
 
+def run_by_name(session: ort.InferenceSession, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Run a session, and return all its outputs by name."""
+    return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
+
+
 def runs_on_cpu(session: ort.InferenceSession) -> bool:
     return _CUDA not in session.get_providers()
 
 
-def is_for_cpu(model: bytes) -> bool:
-    return model.rfind(_CPU_MARK) >= 0
+def stored_metadata(model: bytes, source: object) -> Metadata | None:
+    """The metadata in a serialised model, if it has any, read without onnx and without parsing the graph.
+
+    onnxruntime shows it only after the options that depend on it have been set.
+
+    Raises:
+        InputError: The metadata is not valid. `source` names the file in the message.
+    """
+
+    def fields_of(message: bytes, number: int) -> list[bytes]:
+        fields = UnknownFieldSet(Empty.FromString(message))
+        return [field.data for field in fields if field.field_number == number and isinstance(field.data, bytes)]
+
+    with contextlib.suppress(DecodeError):
+        for entry in fields_of(model, _METADATA_PROPS):
+            if fields_of(entry, 1) == [METADATA_KEY.encode()]:
+                return Metadata.from_json(b"".join(fields_of(entry, 2)), source)
+    return None
+
+
+def _traits(model: bytes) -> TargetTraits:
+    metadata = stored_metadata(model, "the model")
+    return metadata.traits if metadata else TRAITS["tensorrt"]
 
 
 def cpu_session(model: bytes, threads: int | None = None) -> ort.InferenceSession:
-    options = _options(threads, literal=not is_for_cpu(model))
-    if is_for_cpu(model) and b"QuantizeLinear" in model and _saturates():
+    """A session on the CPU, with `threads` or else all usable cores, and the options that the model's target needs."""
+    integer_kernels = _traits(model).integer_kernels
+    options = _options(threads, literal=not integer_kernels)
+    if integer_kernels and b"QuantizeLinear" in model and _saturates():
         options.add_session_config_entry("session.x64quantprecision", "1")  # exact, but slower
     return _create(model, options, [_CPU])
 
 
 def _create(model: bytes, options: ort.SessionOptions, providers: list[Any]) -> ort.InferenceSession:
-    if _VERSION < (1, 30) and not is_for_cpu(model) and b"QuantizeLinear" in model:
+    if _VERSION < (1, 30) and b"QuantizeLinear" in model and not _traits(model).integer_kernels:
         model = _quantizing_in_fp32(model)
     # Before 1.32 it moves zero padding into a MaxPool, where padding means minus infinity.
     disabled = ["Pad_Fusion"] if _VERSION < (1, 32) else []

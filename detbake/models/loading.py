@@ -15,7 +15,7 @@ from torch import nn
 from detbake.core.errors import InputError
 from detbake.core.files import PathLike, file_sha256
 from detbake.core.metadata import Assumption
-from detbake.core.settings import MAX_CLASSES, Size, require_count
+from detbake.core.settings import MAX_CLASSES, require_count, round_to_stride
 from detbake.labels.names import ordered_names
 from detbake.models.families import darknet
 from detbake.models.families.custom import loader as custom
@@ -129,7 +129,7 @@ def _load_file(
     model = FAMILIES[family].load(checkpoint)
     if checkpoint.size and guessed_size(model.size) in model.assumptions:
         guesses = tuple(guess for guess in model.assumptions if guess.key != "size")
-        model = replace(model, size=_round_up(checkpoint.size, model.stride), assumptions=guesses)
+        model = replace(model, size=round_to_stride(checkpoint.size, model.stride), assumptions=guesses)
     has_names = named and checkpoint.names is not None
     names = ordered_names(checkpoint.names, "the checkpoint") if has_names else ()
     return LoadedCheckpoint(model, family, checkpoint.entry, names)
@@ -156,16 +156,12 @@ def _named(loaded: LoadedCheckpoint, given: Sequence[str] | None) -> LoadedCheck
     return replace(loaded, class_names=names)
 
 
-def _round_up(size: Size, stride: int) -> Size:
-    """As training itself rounds the size that it was asked for."""
-    return -(-size[0] // stride) * stride, -(-size[1] // stride) * stride
-
-
 @torch.no_grad()
 def _try_out(model: Model) -> None:
     """Run a small input, so that layers which do not fit together, or a wrong stride, are named now."""
-    network, decoder = model.network.eval().requires_grad_(False), model.grid
-    side = 2 * max(model.stride, *decoder.strides)
+    network, decoder = model.network.eval().requires_grad_(False), model.decoder
+    strides = decoder.strides if isinstance(decoder, GridDecoder) else ()
+    side = 2 * max([model.stride, *strides])
     hooks = [
         layer.register_forward_pre_hook(partial(_require_channels, getattr(layer, "source", name)))
         for name, layer in network.named_modules()
@@ -174,9 +170,10 @@ def _try_out(model: Model) -> None:
     heads = network(torch.zeros(1, 3, *(model.size if model.fixed_size else (side, side))))
     for hook in hooks:
         hook.remove()
-    measured = tuple(side // head.shape[2] for head in heads[:: len(decoder.map_kinds)])
-    if measured != decoder.strides and not model.fixed_size:
-        raise InputError(f"it records strides {list(decoder.strides)}, but its layers give {list(measured)}")
+    if isinstance(decoder, GridDecoder) and not model.fixed_size:
+        measured = tuple(side // level["boxes"].shape[2] for level in decoder.by_level(heads))
+        if measured != strides:
+            raise InputError(f"it records strides {list(strides)}, but its layers give {list(measured)}")
 
 
 def _require_channels(name: str, layer: nn.Module, inputs: tuple[torch.Tensor]) -> None:

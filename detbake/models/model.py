@@ -7,7 +7,8 @@ from torch import nn
 
 from detbake.core.metadata import Assumption, ReferenceKind
 from detbake.core.settings import NmsSettings, Preprocess, Size, format_size
-from detbake.models.heads.grid import Decoder, GridDecoder
+from detbake.models.heads.decoder import Decoder
+from detbake.models.heads.grid import GridDecoder
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

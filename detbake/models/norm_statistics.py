@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from detbake.core.metadata import Assumption
-from detbake.core.settings import Preprocess, Size
+from detbake.core.settings import Preprocess, Size, round_to_stride
 from detbake.images.letterbox import letterbox, normalise
 from detbake.images.scenes import make_scene
 from detbake.models.model import Model
@@ -125,7 +125,7 @@ def doubts(model: Model, images: Sequence[np.ndarray] = ()) -> list[str]:
     """
     if model.graph is not None:
         return []
-    side = -(-_SIZE[0] // model.stride) * model.stride
+    side = round_to_stride(_SIZE, model.stride)[0]
     is_free = not model.fixed_size and model.reference == "rebuild"  # a user's own code may have its size built in
     try:
         fit = measure_fit(model.network, model.preprocess, images, (side, side) if is_free else model.size)

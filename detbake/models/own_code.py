@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from detbake.core.errors import InputError
-from detbake.core.settings import Size
+from detbake.core.settings import Size, round_to_stride
 from detbake.images.letterbox import normalise
 from detbake.images.scenes import make_scene
 from detbake.models.model import Model
@@ -21,7 +21,7 @@ _ROWS = 100
 
 def probe_size(model: Model) -> Size:
     """Small, and not square, so that swapped axes show."""
-    unit = model.stride * -(-64 // model.stride)
+    unit = round_to_stride((64, 64), model.stride)[0]
     return model.size if model.fixed_size else (3 * unit, 4 * unit)
 
 
@@ -44,7 +44,8 @@ def checked_against_own_code(model: Model, detect: Callable[[Tensor], Tensor], i
     """
     size = probe_size(model)
     pixels = torch.from_numpy(normalise(make_scene(size, 0).pixels[None], model.preprocess))[:, : model.channels]
-    boxes, scores = (values[0] for values in model.decoder.decode_all(model.network.eval()(pixels), size))
+    candidates = model.decoder.decode_all(model.network.eval()(pixels), size)
+    boxes, scores = candidates["boxes"][0], candidates["scores"][0]
     try:
         rows = detect(pixels.clone())
         rows = rows[rows[:, 4].argsort(descending=True)]

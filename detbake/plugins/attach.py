@@ -1,6 +1,7 @@
 """Ending a graph with NMS, in any form, in place of whatever followed its candidates."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,16 +9,19 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from detbake.core.errors import InputError
-from detbake.core.settings import CANDIDATE_NAMES, MAX_TOP_K, THRESHOLD_NAME, NmsForm, NmsSettings, output_layouts
+from detbake.core.fields import Field
+from detbake.core.metadata import Metadata
+from detbake.core.settings import MAX_TOP_K, NmsForm, NmsSettings
+from detbake.core.tensors import THRESHOLD_NAME, candidate_names, detection_layouts, map_names
+from detbake.graph.artifact import to_onnx
 from detbake.graph.builder import Builder
 from detbake.graph.top_k import split_large_top_k
-from detbake.plugins.pairs import counted_rows
+from detbake.plugins.pairs import counted_rows, gather_rows, zero_unused_rows
 from detbake.plugins.reference import LAST_PIXEL
 from detbake.plugins.suppression import suppress
 
 log = logging.getLogger(__name__)
 
-INDICES_NAME = "det_indices"
 _RULE_NAMES = {"diou": "DIoU suppression", "matrix": "Matrix NMS"}
 
 
@@ -46,27 +50,28 @@ def require_room(form: NmsForm, settings: NmsSettings, fixed_shapes: bool) -> No
 
 
 def attach_nms(
-    graph: gs.Graph, form: NmsForm, settings: NmsSettings, *, fixed_shapes: bool = True, indexed: bool = False
+    graph: gs.Graph, form: NmsForm, settings: NmsSettings, fields: Sequence[Field] = (), fixed_shapes: bool = True
 ) -> None:
     """End `graph` with NMS, in place of whatever followed its candidates.
 
     Args:
-        graph: Holds `boxes` [B, K, 4] and `scores` [B, K, C], with C known. It is changed in place.
+        graph: Holds `boxes` [B, K, 4] and `scores` [B, K, C], with C known, and the fields. It is changed in place.
         form: "none" makes the candidates the outputs.
         settings: As `settle_rule` gives them for this form.
+        fields: Each is gathered by the survivors' indices into an output of its own. Their image maps pass by.
         fixed_shapes: Whether TensorRT must be able to build it. If not, only the candidates that reach the threshold
             are ranked, and K may vary.
-        indexed: Adds the output `det_indices`, int32 [B, max_det], with each survivor's row among the candidates.
 
     Raises:
         InputError: The graph has no candidates, or the settings are past the form's limits.
     """
     require_room(form, settings, fixed_shapes)
     tensors = graph.tensors()
-    for name in CANDIDATE_NAMES:
+    names = [*candidate_names(fields), *map_names(fields)]
+    for name in names:
         if name not in tensors or not tensors[name].shape:
             raise InputError(f"the graph has no shaped tensor {name!r}; it was changed after export, so export again")
-    graph.outputs = boxes, scores = [tensors[name] for name in CANDIDATE_NAMES]
+    graph.outputs = [tensors[name] for name in names]
     graph.functions, graph.import_domains = [], [onnx.helper.make_opsetid("", graph.opset)]
     graph.cleanup()
     if fixed_shapes:
@@ -76,16 +81,35 @@ def attach_nms(
 
     if THRESHOLD_NAME in tensors:
         tensors[THRESHOLD_NAME].values = np.array([settings.conf], np.float32)
-    b, rows = Builder(graph, "nms"), settings.max_det
+    b, rows, boxes, scores = Builder(graph, "nms"), settings.max_det, tensors["boxes"], tensors["scores"]
     if settings.inclusive:
         boxes = b.op("Add", boxes, LAST_PIXEL[None, None])
-    outputs = suppress(b, boxes, scores, form, settings, fixed_shapes, indexed)
+    count, kept, *columns = suppress(b, boxes, scores, form, settings, fixed_shapes, indexed=bool(fields))
+    is_counted = counted_rows(b, count, rows)
     if settings.inclusive:
-        is_counted = b.op("Unsqueeze", counted_rows(b, outputs[0], rows), [2])
-        outputs[1] = b.op("Where", is_counted, b.op("Sub", outputs[1], LAST_PIXEL[None, None]), 0.0)
+        kept = zero_unused_rows(b, b.op("Sub", kept, LAST_PIXEL[None, None]), is_counted, 1)
+    indices = columns.pop() if fields else None
+    for field in fields:
+        values = gather_rows(b, tensors[field.name], indices, field.shape)
+        columns.append(zero_unused_rows(b, values, is_counted, len(field.shape)))
     if fixed_shapes:
         split_large_top_k(b)
-    layouts = output_layouts(scores.shape[0], rows) | {INDICES_NAME: ((scores.shape[0], rows), "int32")}
-    for output, (name, (shape, dtype)) in zip(outputs, layouts.items(), strict=False):
+    outputs, layouts = [count, kept, *columns], detection_layouts(scores.shape[0], rows, fields)
+    for output, (name, (shape, dtype)) in zip(outputs, layouts.items(), strict=True):
         output.name, output.dtype, output.shape = name, np.dtype(dtype), list(shape)
-    graph.outputs = outputs
+    graph.outputs = outputs + [tensors[name] for name in map_names(fields)]
+
+
+def with_nms(
+    model: onnx.ModelProto, metadata: Metadata, form: NmsForm, settings: NmsSettings, for_onnxruntime: bool = False
+) -> tuple[onnx.ModelProto, Metadata]:
+    """The same detector with another NMS.
+
+    With `for_onnxruntime`, the static form compares only the candidates that reach the threshold. That gives the same
+    results far sooner there, since onnxruntime would write every step of all the comparisons to memory.
+    """
+    settings = settle_rule(form, settings)
+    graph, changed = gs.import_onnx(model), replace(metadata, nms_form=form, nms=settings)
+    is_fixed = metadata.traits.builds_engines and not (for_onnxruntime and form == "static")
+    attach_nms(graph, form, settings, metadata.fields, fixed_shapes=is_fixed)
+    return to_onnx(graph, changed), changed

@@ -113,13 +113,18 @@ def counted_rows(b: Builder, count: gs.Tensor, rows: int) -> gs.Tensor:
     return b.op("Less", np.arange(rows, dtype=np.int32)[None], count)
 
 
+def zero_unused_rows(b: Builder, values: gs.Tensor, is_used: gs.Tensor, depth: int) -> gs.Tensor:
+    """float32 `values` [B, M, ...], with `depth` further axes, zeroed where bool [B, M] `is_used` is false."""
+    return b.op("Where", b.op("Unsqueeze", is_used, list(range(2, 2 + depth))) if depth else is_used, values, 0.0)
+
+
 def write_outputs(b: Builder, survivors: Pairs, settings: NmsSettings) -> list[gs.Tensor]:
     """The count of the `survivors` that reach the threshold, and then their columns with every other row zeroed."""
     is_kept = b.op("GreaterOrEqual", survivors.scores, float(settings.conf))
     boxes, scores, *labels = survivors.columns()
     return [
         b.op("ReduceSum", b.cast(is_kept, np.int32), [1]),
-        b.op("Where", b.op("Unsqueeze", is_kept, [2]), boxes, 0.0),
-        b.op("Where", is_kept, scores, 0.0),
+        zero_unused_rows(b, boxes, is_kept, 1),
+        zero_unused_rows(b, scores, is_kept, 0),
         *(b.op("Where", is_kept, column, np.int32(0)) for column in labels),
     ]

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from detbake.core.settings import CANDIDATE_NAMES, REJECTED, NmsSettings
+from detbake.core.settings import REJECTED, NmsSettings
 from detbake.graph.builder import Builder
 from detbake.plugins.onnx_form import onnx_nms
 from detbake.plugins.pairs import Pairs, best_class_pairs, counted_rows, take_pairs, write_outputs
@@ -71,7 +71,7 @@ def plugin_outputs(b: Builder, pairs: Pairs, settings: NmsSettings, classes: int
 
 
 def _stand_in(opset: int, rows: int | None, settings: NmsSettings, classes: int, fields: list[str]) -> gs.Function:
-    boxes, scores = (gs.Variable(name) for name in CANDIDATE_NAMES)
+    boxes, scores = gs.Variable("boxes"), gs.Variable("scores")
     function = gs.Function(
         PLUGIN_NAME,
         PLUGIN_DOMAIN,

@@ -1,38 +1,51 @@
 """EfficientNMS and the other rules of suppression in NumPy: the meaning that every graph form is held to."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from detbake.core.fields import Field
 from detbake.core.geometry import box_iou
 from detbake.core.settings import NmsSettings
+from detbake.core.tensors import Tensors, detection_layouts, map_names
 
-NmsOutputs = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
-"""num_dets int32 [B, 1], det_boxes float32 [B, M, 4], det_scores float32 [B, M], det_classes int32 [B, M]."""
 LAST_PIXEL = np.array([0, 0, 1, 1], np.float32)
 """What an inclusive box has beyond its corners."""
 
 
-def efficient_nms(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, cap: int) -> NmsOutputs:
-    """Suppress float32 corner boxes [B, N, 4] with scores [B, N, C], among each image's `cap` best pairs.
+def efficient_nms(candidates: Tensors, settings: NmsSettings, fields: Sequence[Field] = ()) -> dict[str, np.ndarray]:
+    """Suppress each image's candidates. Equal scores go in order of box, then class; the plugin promises no order.
 
-    Equal scores go in order of box, then class. The plugin itself promises no order for them.
+    Args:
+        candidates: float32 corner `boxes` [B, N, 4] and `scores` [B, N, C], with the fields and their image maps.
+        settings: Only the `candidate_cap` best pairs of an image take part.
+        fields: Each is gathered for the survivors.
+
+    Returns:
+        The outputs that a graph with NMS has, by name.
     """
-    rows = (len(boxes), settings.max_det)
-    counts, kept_boxes = np.zeros((len(boxes), 1), np.int32), np.zeros((*rows, 4), np.float32)
-    kept_scores, kept_classes = np.zeros(rows, np.float32), np.zeros(rows, np.int32)
-    for image, (image_boxes, image_scores) in enumerate(zip(boxes, scores, strict=True)):
-        cells, classes = ranked_pairs(image_scores, settings, cap)
-        grown, ordered, groups = _boxes_and_groups(image_boxes[cells], classes, settings)
-        final = image_scores[cells, classes]
+    layouts = detection_layouts(len(candidates["boxes"]), settings.max_det, fields)
+    outputs = {name: np.zeros(shape, dtype) for name, (shape, dtype) in layouts.items()}
+    for image, (boxes, scores) in enumerate(zip(candidates["boxes"], candidates["scores"], strict=True)):
+        cells, classes = ranked_pairs(scores, settings, settings.candidate_cap())
+        grown, ordered, groups = _boxes_and_groups(boxes[cells], classes, settings)
+        final = scores[cells, classes]
         if settings.rule == "matrix":
             final = final * _decay(ordered, groups, settings.inclusive)
             kept = np.argsort(-final, kind="stable")[: np.count_nonzero(final >= np.float32(settings.conf))]
         else:
             kept = np.arange(len(cells)) if settings.rule == "none" else _suppress(ordered, groups, settings)
         kept = kept[: settings.max_det]
-        counts[image] = count = len(kept)
-        kept_boxes[image, :count] = grown[kept] - LAST_PIXEL * settings.inclusive
-        kept_scores[image, :count], kept_classes[image, :count] = final[kept], classes[kept]
-    return counts, kept_boxes, kept_scores, kept_classes
+        rows = {
+            "num_dets": [len(kept)],
+            "det_boxes": grown[kept] - LAST_PIXEL * settings.inclusive,
+            "det_scores": final[kept],
+            "det_classes": classes[kept],
+            **{field.output_name: candidates[field.name][image, cells[kept]] for field in fields},
+        }
+        for name, values in rows.items():
+            outputs[name][image, : len(values)] = values
+    return outputs | {name: candidates[name] for name in map_names(fields)}
 
 
 def static_demand(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, cap: int, most: int) -> tuple[int, int]:

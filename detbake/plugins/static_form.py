@@ -73,8 +73,9 @@ class _Boxes:
     @classmethod
     def of(cls, b: Builder, pairs: Pairs) -> "_Boxes":
         ends = [[b.op("Gather", pairs.boxes, axis + corner, axis=2) for corner in (0, 2)] for axis in (0, 1)]
-        corners = (b.op(kind, *pair) for kind in ("Min", "Max") for pair in ends)
-        return cls(*corners, pairs.scores, *(b.cast(column, np.float32) for column in (pairs.classes, pairs.indices)))
+        left, top, right, bottom = (b.op(kind, *pair) for kind in ("Min", "Max") for pair in ends)
+        classes, order = (b.cast(column, np.float32) for column in (pairs.classes, pairs.indices))
+        return cls(left, top, right, bottom, pairs.scores, classes, order)
 
     def only(self, b: Builder, is_wanted: gs.Tensor) -> "_Boxes":
         """The others become empty and rejected."""

@@ -34,6 +34,7 @@ def suppress(
 ) -> list[gs.Tensor]:
     """The outputs of NMS for `boxes` [B, K, 4] and `scores` [B, K, C]. The options are those of `attach_nms`.
 
+    They are the count, boxes, scores, classes and, if `indexed`, each survivor's row among the K candidates.
     Each pass after the first takes the survivors so far and the next best pairs, which gives greedy NMS exactly.
     """
     _, cells, classes = scores.shape

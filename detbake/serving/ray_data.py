@@ -77,7 +77,7 @@ def predict_with_ray(
     try:
         if waiting:
             needs_gpu = is_engine(artifact) or options["device"] == "cuda"
-            takes_gpu = needs_gpu or (options["device"] == "auto" and described.target != "cpu")
+            takes_gpu = needs_gpu or (options["device"] == "auto" and not described.traits.prefers_cpu)
             with _connected(address) as ray:
                 tasks = [waiting[start : start + _IMAGES_A_TASK] for start in range(0, len(waiting), _IMAGES_A_TASK)]
                 results = _run(ray, tasks, _Model(files, options), per_gpu if takes_gpu else 0, needs_gpu)

@@ -11,8 +11,11 @@ from onnx import ModelProto, helper, numpy_helper, shape_inference
 from detbake.core.errors import InputError
 from detbake.core.files import read_input
 from detbake.core.metadata import METADATA_KEY, Metadata
-from detbake.core.settings import SERVED_INPUT, SERVED_OUTPUTS
-from detbake.graph.artifact import parse_onnx, with_nms
+from detbake.core.served import served_layouts
+from detbake.core.settings import Layout
+from detbake.core.tensors import INPUT_NAME, SERVED_INPUT
+from detbake.graph.artifact import parse_onnx
+from detbake.plugins.attach import with_nms
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +60,7 @@ def network_file(artifact: Path, metadata: Metadata, backend: Backend) -> bytes:
             "on some CPUs, and it has no setting against that. Use --backend python, or package an engine"
         )
     model = parse_onnx(artifact)
-    if metadata.nms_form == "static" and metadata.target != "cpu" and metadata.nms.rule != "none":
+    if metadata.compares_all_candidates:
         model, _ = with_nms(model, metadata, "static", metadata.nms, for_onnxruntime=True)
     if backend == "onnxruntime":
         _keep_padding_from_fusing(model)
@@ -89,20 +92,19 @@ def _keep_padding_from_fusing(model: ModelProto) -> None:
 def network_config(name: str, metadata: Metadata, backend: Backend) -> str:
     """Triton batches only a model whose batch is dynamic, and then leaves that axis out of every shape."""
     is_batched = metadata.batch is None
-    images, *outputs = (
-        _tensor(tensor, dtype.replace("float", "FP").upper(), list(shape[is_batched:]))
-        for tensor, (shape, dtype) in metadata.layouts().items()
-    )
-    outputs[-1]["label_filename"] = LABELS
-    is_on_cpu = backend == "python" or metadata.target == "cpu"
+    tensors = {
+        tensor: _tensor(tensor, (shape[is_batched:], dtype)) for tensor, (shape, dtype) in metadata.layouts().items()
+    }
+    tensors["scores" if metadata.nms_form == "none" else "det_classes"]["label_filename"] = LABELS
+    is_on_cpu = backend == "python" or metadata.traits.prefers_cpu
     accelerators = {"execution_accelerators": {"gpu_execution_accelerator": _CUDA_WITHOUT_TF32}}
     return _text(
         {
             "name": name,
             "backend": backend,
             "max_batch_size": largest_batch(metadata, backend) if is_batched else 0,
-            "input": [images],
-            "output": outputs,
+            "input": [tensors.pop(INPUT_NAME)],
+            "output": list(tensors.values()),
             **(_BATCHING if is_batched else {}),
             **({"optimization": accelerators} if backend == "onnxruntime" and not is_on_cpu else {}),
             "instance_group": {
@@ -114,8 +116,6 @@ def network_config(name: str, metadata: Metadata, backend: Backend) -> str:
 
 
 def pipeline_config(name: str, network: str, metadata: Metadata, instances: int, backend: Backend) -> str:
-    kinds = ("INT32", "FP32", "FP32", "INT32", "STRING", "INT32")
-    shapes = ([1], [-1, 4], [-1], [-1], [-1], [2])
     # In ASCII, which every protobuf parser reads alike.
     parameters = {METADATA_KEY: json.dumps(json.loads(metadata.to_json())), "network": network}
     parameters["network_batch"] = str(batch := largest_batch(metadata, backend))
@@ -124,8 +124,8 @@ def pipeline_config(name: str, network: str, metadata: Metadata, instances: int,
             "name": name,
             "backend": "python",
             "max_batch_size": max(_USUAL_BATCH, batch),
-            "input": [_tensor(SERVED_INPUT, "STRING", [1])],
-            "output": [_tensor(*layout) for layout in zip(SERVED_OUTPUTS, kinds, shapes, strict=True)],
+            "input": [_tensor(SERVED_INPUT, ((1,), "object"))],
+            "output": [_tensor(*entry) for entry in served_layouts(metadata).items()],
             **_BATCHING,
             "instance_group": {"count": instances, "kind": "KIND_CPU"},
             "parameters": [{"key": key, "value": {"string_value": value}} for key, value in parameters.items()],
@@ -133,8 +133,10 @@ def pipeline_config(name: str, network: str, metadata: Metadata, instances: int,
     )
 
 
-def _tensor(name: str, kind: str, dims: list[Any]) -> dict[str, Any]:
-    return {"name": name, "data_type": f"TYPE_{kind}", "dims": dims}
+def _tensor(name: str, layout: Layout) -> dict[str, Any]:
+    shape, dtype = layout
+    kind = "STRING" if dtype == "object" else dtype.replace("float", "FP").upper()
+    return {"name": name, "data_type": f"TYPE_{kind}", "dims": list(shape)}
 
 
 def _text(message: dict[str, Any], indent: str = "") -> str:

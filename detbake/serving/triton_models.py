@@ -11,12 +11,12 @@ import triton_python_backend_utils as triton
 from detbake.core.detections import Detections
 from detbake.core.errors import DetbakeError
 from detbake.core.metadata import METADATA_KEY, Metadata
-from detbake.core.settings import INPUT_NAME, SERVED_INPUT, SERVED_OUTPUTS
+from detbake.core.served import to_served
+from detbake.core.tensors import INPUT_NAME, SERVED_INPUT, Tensors
 from detbake.deploy.detector import Detector
 from detbake.deploy.runner import Prepared, finish_outputs
 from detbake.images.letterbox import as_batch, fit
 from detbake.images.reading import Encoded, read_image
-from detbake.plugins.reference import NmsOutputs
 
 
 class Pipeline:
@@ -40,34 +40,23 @@ class Pipeline:
         ]
         results = self._detector.stream([image for group in groups for image in group], on_error=lambda error: None)
         found = {result.source: result for result in results}
-        return [_respond([found.get(image.source) for image in group]) for group in groups]
+        return [_respond([found.get(image.source) for image in group], self._detector.metadata) for group in groups]
 
 
 def _input(request: Any, name: str) -> np.ndarray:
     return triton.get_input_tensor_by_name(request, name).as_numpy()
 
 
-def _respond(results: Sequence[Detections | None]) -> Any:
+def _respond(results: Sequence[Detections | None], metadata: Metadata) -> Any:
     found = [result for result in results if result is not None]
     if len(found) < len(results):
         problem = f"image {results.index(None)} is damaged, or not a JPEG, PNG, WebP, BMP or TIFF"
         return triton.InferenceResponse(error=triton.TritonError(problem, triton.TritonError.INVALID_ARG))
-    shape = (len(found), max(1, *map(len, found)))  # Triton cannot send an empty list of strings
-    columns = [
-        np.zeros((*shape, 4), np.float32),
-        np.zeros(shape, np.float32),
-        np.zeros(shape, np.int32),
-        np.full(shape, b"", object),
-    ]
-    for row, result in enumerate(found):
-        names = [name.encode() for name in result.class_names]
-        for column, values in zip(columns, (result.boxes, result.scores, result.class_ids, names), strict=True):
-            column[row, : len(result)] = values
-    counts, sizes = (
-        np.array([[len(r)] for r in found], np.int32),
-        np.array([[r.height, r.width] for r in found], np.int32),
-    )
-    return triton.InferenceResponse(list(map(triton.Tensor, SERVED_OUTPUTS, (counts, *columns, sizes))))
+    return _response(to_served(found, metadata))
+
+
+def _response(tensors: Tensors) -> Any:
+    return triton.InferenceResponse([triton.Tensor(name, values) for name, values in tensors.items()])
 
 
 class _NetworkRunner:
@@ -79,8 +68,8 @@ class _NetworkRunner:
     def prepare(self, image: Any, color: Any) -> Prepared:
         return Prepared(*fit(read_image(image, color), self.metadata))
 
-    def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
-        _, *names = self.metadata.layouts()
+    def submit(self, batch: Sequence[Prepared]) -> Callable[[], Tensors]:
+        names = list(self.metadata.output_layouts())
         response = triton.InferenceRequest(
             model_name=self.description,
             requested_output_names=names,
@@ -89,7 +78,7 @@ class _NetworkRunner:
         ).exec()
         if response.has_error():
             raise DetbakeError(f"{self.description} failed: {response.error().message()}")
-        outputs = [triton.get_output_tensor_by_name(response, name).as_numpy().copy() for name in names]
+        outputs = {name: triton.get_output_tensor_by_name(response, name).as_numpy().copy() for name in names}
         return lambda: finish_outputs(outputs, self.metadata)
 
     def streaming(self) -> "_NetworkRunner":
@@ -109,6 +98,6 @@ class Network:
         self._session, _ = open_session(file.read_bytes(), "auto")
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        names = [output.name for output in self._session.get_outputs()]
-        results = (self._session.run(names, {INPUT_NAME: _input(request, INPUT_NAME)}) for request in requests)
-        return [triton.InferenceResponse(list(map(triton.Tensor, names, outputs))) for outputs in results]
+        from detbake.graph.session import run_by_name
+
+        return [_response(run_by_name(self._session, {INPUT_NAME: _input(each, INPUT_NAME)})) for each in requests]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from detbake.core.errors import InputError
 from detbake.core.metadata import Metadata
@@ -43,7 +44,8 @@ def alternatives(
             ("agnostic", ("--agnostic", "--per-class")),
         ):
             is_on = getattr(nms, name)
-            yield flags[is_on], model, replace(metadata, nms=replace(nms, **{name: not is_on}))
+            flipped: dict[str, Any] = {name: not is_on}
+            yield flags[is_on], model, replace(metadata, nms=replace(nms, **flipped))
     for values in _PREPROCESSING:
         with suppress(InputError):
             if (rule := Overrides(values).take_preprocess(model.preprocess)) != model.preprocess:

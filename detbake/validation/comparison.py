@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from detbake.core.detections import Detections
+from detbake.core.fields import kind_of
 from detbake.core.geometry import place
 from detbake.core.metadata import Fidelity, Metadata
 from detbake.core.settings import Precision
@@ -23,6 +24,8 @@ class Tolerance:
     share: float
     """Of the detections, how many may be missing, extra or further off."""
     reason: str
+    field: float = 0.05
+    """The largest distance, by its kind's own measure, of a further field from the reference's."""
 
     def describe(self) -> str:
         limits = f"{1 - self.share:.0%} of detections within {self.pixels:g} px and {self.score:g} of score. "
@@ -51,7 +54,8 @@ class Comparison:
     """Of the reference's, with no partner of their class at IoU 0.5, and not near a cut-off."""
     extra: int
     pairs: np.ndarray = field(repr=False)
-    """[matched, 3]: the reference's score, the change in it, and the largest move of a corner in input pixels."""
+    """[matched, 4]: the reference's score, the change in it, the largest move of a corner in input pixels, and the
+    largest distance of a further field."""
     badness: np.ndarray = field(repr=False)
     """For each image, a measure for choosing the worst."""
     fidelity: Fidelity | None = None
@@ -72,7 +76,8 @@ class Comparison:
         }
 
     def displaced(self, tolerance: Tolerance) -> int:
-        return int(((self.pairs[:, 2] > tolerance.pixels) | (np.abs(self.pairs[:, 1]) > tolerance.score)).sum())
+        limits = (tolerance.score, tolerance.pixels, tolerance.field)
+        return int((np.abs(self.pairs[:, 1:]) > limits).any(axis=1).sum())
 
     def problem(self, precision: Precision, min_agreement: float) -> str | None:
         if precision == "int8":
@@ -90,9 +95,10 @@ class Comparison:
         allowed = min(int(usual + 2 * usual**0.5), self.expected // 2)
         if max(self.missing, self.extra) + displaced <= allowed:
             return None
+        in_fields = ", or in a further field" if (self.pairs[:, 3] > tolerance.field).any() else ""
         return (
             f"of {self.expected} detections {self.missing} are missing, {self.extra} extra, and {displaced} off by "
-            f"over {tolerance.pixels:g} px or {tolerance.score:g} of score; at most {allowed} may differ"
+            f"over {tolerance.pixels:g} px or {tolerance.score:g} of score{in_fields}; at most {allowed} may differ"
         )
 
 
@@ -127,8 +133,16 @@ def compare(
         gain = place((reference.height, reference.width), metadata.size, metadata.preprocess).gain * 2
         moves = ((np.abs(ours.boxes[partners[has]] - reference.boxes[has]) - rounding) * gain).max(axis=1, initial=0)
         changes = ours.scores[partners[has]] - reference.scores[has]
-        pairs.append(np.stack([reference.scores[has], changes, moves], axis=1))
+        distances = _field_distances(reference[has], ours[partners[has]])
+        pairs.append(np.stack([reference.scores[has], changes, moves, distances], axis=1))
         missing, extra = missing + len(lost), extra + len(gained)
         badness.append(lost.sum() + gained.sum() + np.abs(changes).max(initial=0) + moves.max(initial=0) / 100)
     wanted, given = (sum(len(image.above(expected_conf)) for image in side) for side in (expected, found))
     return Comparison(wanted, given, missing, extra, np.concatenate(pairs), np.array(badness))
+
+
+def _field_distances(expected: Detections, found: Detections) -> np.ndarray:
+    """[N]: for paired detections, the largest distance in any field that both sides have."""
+    shared = (declared for declared in expected.columns if declared in found.columns)
+    distances = (kind_of(each).distances(expected.columns[each], found.columns[each]) for each in shared)
+    return np.max([np.zeros(len(expected)), *distances], axis=0)

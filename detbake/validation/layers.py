@@ -11,7 +11,7 @@ from polygraphy.comparator import Comparator
 from polygraphy.logger import G_LOGGER
 
 from detbake.core.metadata import Metadata
-from detbake.core.settings import INPUT_NAME
+from detbake.core.tensors import INPUT_NAME
 from detbake.export.checks.probe import with_outputs
 from detbake.export.checks.stages import HEAD_TOLERANCE, rms, spread_of
 from detbake.export.pipeline import float_graph

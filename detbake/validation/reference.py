@@ -10,12 +10,13 @@ import torch
 from detbake.core.detections import Detections
 from detbake.core.metadata import Metadata
 from detbake.core.progress import track
-from detbake.core.settings import DEFAULT_CANDIDATES, NmsForm, NmsSettings
+from detbake.core.settings import MAX_MATRIX_CANDIDATES, NmsForm, NmsSettings
 from detbake.evaluation.metrics.fidelity import FLOOR
+from detbake.export.checks.reference import reference_candidates, reference_detections
 from detbake.images.letterbox import fit, normalise
 from detbake.images.reading import read_image
 from detbake.models.model import Model
-from detbake.plugins.reference import efficient_nms, ranked_pairs, static_demand
+from detbake.plugins.reference import ranked_pairs, static_demand
 from detbake.plugins.static_form import DEPTH, ROOM
 from detbake.plugins.suppression import PAIRS_PER_PASS
 
@@ -44,13 +45,14 @@ class Reference:
 def run_reference(model: Model, metadata: Metadata, images: Sequence[Path]) -> Reference:
     """At the size and NMS settings of `metadata`, and with the model's own preprocessing."""
     reference, nms = Reference([], [], []), metadata.nms
-    lowest, most = replace(nms, conf=min(nms.conf, FLOOR)), max(_MOST_PAIRS, nms.candidate_cap())
+    most = MAX_MATRIX_CANDIDATES if nms.rule == "matrix" else max(_MOST_PAIRS, nms.candidate_cap())
+    lowest = replace(nms, conf=min(nms.conf, FLOOR), max_candidates=most)
     for image in track(images, "Detecting in PyTorch"):
         canvas, at = fit(read_image(image), replace(metadata, preprocess=model.preprocess))
         heads = model.network(torch.from_numpy(normalise(canvas[None], model.preprocess)))
-        boxes, scores = (v.numpy() for v in model.decoder.decode_best(heads, canvas.shape[:2], most, False))
-        outputs = efficient_nms(boxes, scores, lowest, most if nms.rule != "matrix" else 2 * DEFAULT_CANDIDATES)
-        reference.found.append(Detections.from_outputs(outputs, 0, at, metadata.class_names, str(image), nms.max_det))
+        candidates = reference_candidates(model.decoder, heads, canvas.shape[:2], max(most, _MOST_PAIRS))
+        reference.found.append(reference_detections(candidates, at, metadata, lowest, str(image)))
+        boxes, scores = candidates["boxes"], candidates["scores"]
         reference.candidates.append(len(ranked_pairs(scores[0], nms, np.iinfo(np.int32).max)[0]))
         reference.static_limits.append(_static_limit(boxes[0], scores[0], nms))
     return reference

@@ -9,10 +9,10 @@ import onnx
 
 from detbake.core.errors import StageError
 from detbake.core.metadata import Metadata
-from detbake.core.settings import THRESHOLD_NAME
+from detbake.core.tensors import THRESHOLD_NAME
 from detbake.export.checks.probe import Probe
 from detbake.export.checks.stages import check_candidates, check_heads, check_nms
-from detbake.export.tracing import network_rule
+from detbake.export.targets import target_named
 from detbake.images.letterbox import fit, normalise
 from detbake.images.reading import read_image
 from detbake.models.model import Model
@@ -35,7 +35,7 @@ def check_graph(exported: onnx.ModelProto, model: Model, metadata: Metadata, ima
     for image in images:
         canvas = fit(read_image(image), metadata)[0][None]
         runs.append(seen := probe.run(canvas.repeat(metadata.batch or 1, axis=0)))
-        _check_pixels(seen.pixels[-1:], normalise(canvas, network_rule(metadata)))
+        _check_pixels(seen.pixels[-1:], normalise(canvas, target_named(metadata.target).network_input(metadata)))
         heads = [head[-1:] for head in seen.heads]
         try:
             check_heads(heads, model, normalise(canvas, model.preprocess), metadata.precision)
@@ -46,7 +46,7 @@ def check_graph(exported: onnx.ModelProto, model: Model, metadata: Metadata, ima
         check_candidates(probe, seen)
     if metadata.nms_form != "none":
         _check_plugin(exported, metadata)
-        check_nms(exported, seen.boxes, seen.scores, metadata)
+        check_nms(exported, seen.candidates, metadata)
         _check_gate(exported, metadata)
 
 

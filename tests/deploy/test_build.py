@@ -19,8 +19,8 @@ from detbake.core.metadata import ShapeProfile
 from detbake.demo import CHECKPOINTS
 from detbake.deploy.artifact_files import read_engine
 from detbake.deploy.backends.tensorrt.api import load_tensorrt
-from detbake.deploy.backends.tensorrt.build import installed_target
-from detbake.deploy.backends.tensorrt.release import Target
+from detbake.deploy.backends.tensorrt.build import installed_release
+from detbake.deploy.backends.tensorrt.release import Release
 from detbake.graph.artifact import read_artifact, to_onnx
 from detbake.graph.builder import Builder
 from tests.support import recorded, seeded, tensorrt_logs
@@ -152,7 +152,7 @@ def test_skipped_tactics_do_not_hide_why_a_build_failed(rtx, exported):
 def full_tensorrt(rtx, monkeypatch):
     """RTX's builder, driven as full TensorRT's is: with a timing cache."""
     monkeypatch.setattr(
-        "detbake.deploy.backends.tensorrt.build.installed_target", lambda: Target(False, (10, 3, 0), has_plugin=False)
+        "detbake.deploy.backends.tensorrt.build.installed_release", lambda: Release(False, (10, 3, 0), has_plugin=False)
     )
 
 
@@ -198,7 +198,7 @@ def test_jetpack_6_0_is_refused_by_name(monkeypatch):
         "detbake.deploy.backends.tensorrt.build.load_tensorrt", lambda: SimpleNamespace(is_rtx=False, version=(8, 6, 2))
     )
     with pytest.raises(InputError, match=r"10\.3 or later.*8\.6\.2"):
-        installed_target()
+        installed_release()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import onnxruntime as ort
 import pytest
 
 from detbake import CheckError, Detector, InputError, export_onnx, validate
-from detbake.core.settings import THRESHOLD_NAME
+from detbake.core.tensors import THRESHOLD_NAME
 from detbake.demo import CHECKPOINTS
 from detbake.export import pipeline
 from detbake.graph.artifact import read_artifact, to_onnx

@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from detbake.core.settings import PIXELS, Preprocess
+from detbake.core.settings import Preprocess
+from detbake.core.tensors import PIXELS
 from detbake.export.passes import rewrite
 from detbake.export.passes.branches import merge_branches
 from detbake.export.passes.copies import convolve_before_upsampling, split_weights

@@ -141,7 +141,7 @@ def test_yolo26_s_other_head(seeded_model):
     theirs.end2end = False
     ours = load_checkpoint(model.path, overrides={"head": "one2many"}).model
     with torch.no_grad():
-        scores = ours.decoder.decode_all(ours.network(seeded.as_batch(IMAGE)), seeded.SIZE)[1][0]
+        scores = ours.decoder.decode_all(ours.network(seeded.as_batch(IMAGE)), seeded.SIZE)["scores"][0]
         assert torch.allclose(scores, theirs(seeded.as_batch(IMAGE))[0][0, 4:].T, rtol=1e-3, atol=0)
     assert (ours.nms.rule, ours.assumptions) == ("iou", ())
 
@@ -184,7 +184,9 @@ def test_yolox_s_norms_tell_its_activation_and_input(activation, scaling, upstre
     with torch.no_grad():
         table = theirs(INPUTS[scaling](seeded.as_batch(IMAGE, 1)))[0]
         heads = ours.network(torch.from_numpy(normalise(IMAGE[None], ours.preprocess)))
-    assert torch.allclose(ours.decoder.decode_all(heads, seeded.SIZE)[1][0], table[:, 4:5] * table[:, 5:], rtol=0.02)
+    assert torch.allclose(
+        ours.decoder.decode_all(heads, seeded.SIZE)["scores"][0], table[:, 4:5] * table[:, 5:], rtol=0.02
+    )
     assert loaded.family == ("yolox-legacy" if scaling == "legacy" else "yolox")
     assert {guess.key: guess.value for guess in ours.assumptions}["activation"] == activation
     told = load_checkpoint(tmp_path / "a.pth", "yolox", overrides={"activation": "mish", "divisor": 2}).model

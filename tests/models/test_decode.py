@@ -21,4 +21,6 @@ def test_one_hot_cell_in_a_wide_grid(coding, box, any_size):
     classes = torch.full((1, 1, 12, 20), -9.0)
     classes[0, 0, 2, 17] = 9
     decoder = GridDecoder((32,), unit_anchors([32]), coding, CLASS)
-    assert decoder.decode_best([torch.zeros(1, 4, 12, 20), classes], (384, 640), 1, any_size)[0].tolist() == [[box]]
+    assert decoder.decode_best([torch.zeros(1, 4, 12, 20), classes], (384, 640), 1, any_size)["boxes"].tolist() == [
+        [box]
+    ]

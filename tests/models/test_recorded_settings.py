@@ -71,7 +71,7 @@ def halve(layer, inputs, output):
 @torch.no_grad()
 def best_scores(model, image=IMAGE):
     heads = model.network(torch.from_numpy(normalise(image[None], model.preprocess)))
-    return model.decoder.decode_all(heads, image.shape[:2])[1][0].max().item()
+    return model.decoder.decode_all(heads, image.shape[:2])["scores"][0].max().item()
 
 
 @torch.no_grad()

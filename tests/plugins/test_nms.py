@@ -20,15 +20,19 @@ FORMS = ["plugin", "onnx", "static", "kernel"]
 each_form = pytest.mark.parametrize("form", FORMS)
 
 
+def reference(boxes, scores, settings, **changes):
+    return list(efficient_nms({"boxes": boxes, "scores": scores}, replace(settings, **changes)).values())
+
+
 def agreed(form, settings, boxes, scores, **options):
     boxes, scores = np.array(boxes, np.float32), np.array(scores, np.float32)
-    expected = efficient_nms(boxes, scores, settings, settings.candidate_cap())
+    expected = reference(boxes, scores, settings)
     outputs = run_form(form, settings, boxes, scores, **options)
     for ours, theirs in zip(outputs[:4], expected, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
     if options.get("indexed"):
         for image, [count] in enumerate(expected[0]):
-            cells, classes = outputs[4][image, :count], expected[3][image, :count]
+            cells, classes = outputs[4][image, :count].astype(int), expected[3][image, :count]
             np.testing.assert_array_equal(boxes[image, cells], expected[1][image, :count])
             np.testing.assert_array_equal(scores[image, cells, classes], expected[2][image, :count])
     return expected
@@ -49,7 +53,7 @@ def chain(length):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_reference_agrees_with_torchvision(seed):
     boxes, scores = crowd(np.random.default_rng(seed), 1, 400, 4)
-    count, kept_boxes, _, kept_classes = efficient_nms(boxes, scores, NmsSettings(multi_label=True), 3840)
+    count, kept_boxes, _, kept_classes = reference(boxes, scores, NmsSettings(multi_label=True))
     cells, classes = np.nonzero(scores[0] >= 0.25)
     kept = torchvision.ops.batched_nms(*map(torch.tensor, (boxes[0, cells], scores[0, cells, classes], classes)), 0.45)
     assert 50 < len(kept[:300]) == count[0, 0] < len(cells)
@@ -181,7 +185,7 @@ def test_more_candidates_than_the_cap(form, multi_label):
     scores += 0.2
     boxes[0, 0], scores[0, 0] = [900, 900, 950, 950], 0.15  # alone, and the worst of all
     capped = agreed(form, settings, boxes, scores)[0]
-    assert 0 < capped[0, 0] < efficient_nms(boxes, scores, settings, cap=10**6)[0][0, 0]
+    assert 0 < capped[0, 0] < reference(boxes, scores, settings, max_candidates=10**5)[0][0, 0]
 
 
 @each_form
@@ -221,7 +225,7 @@ def test_other_rules(form, options, seed):
     boxes[:, 1] = boxes[:, 2] = boxes[:, 0]  # Matrix NMS divides by one less the overlap
     plain = NmsSettings(conf=[0, 0.25][seed % 2], multi_label=seed > 1, agnostic=seed == 3)
     result = agreed(form, replace(plain, **options), boxes, scores)
-    assert not np.array_equal(result[2], efficient_nms(boxes, scores, plain, 3840)[2])
+    assert not np.array_equal(result[2], reference(boxes, scores, plain)[2])
 
 
 @each_form

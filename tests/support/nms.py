@@ -3,15 +3,17 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from detbake.core.fields import Field
+from detbake.core.tensors import candidate_layouts
 from detbake.graph.artifact import to_onnx
 from detbake.graph.session import cpu_session
 from detbake.plugins.attach import attach_nms
 
 
-def nms_graph(form, settings, cells, classes, **options):
-    inputs = [gs.Variable(name, np.float32, ["batch", cells, n]) for name, n in (("boxes", 4), ("scores", classes))]
-    graph = gs.Graph(inputs=inputs, opset=18)
-    attach_nms(graph, form, settings, **options)
+def nms_graph(form, settings, cells, classes, fields=(), **options):
+    layouts = candidate_layouts("batch", cells, classes, fields)
+    graph = gs.Graph(inputs=[gs.Variable(name, np.float32, shape) for name, (shape, _) in layouts.items()], opset=18)
+    attach_nms(graph, form, settings, fields, **options)
     return graph
 
 
@@ -19,9 +21,15 @@ def run_graph(graph, **feed):
     return [output.copy() for output in cpu_session(to_onnx(graph).SerializeToString()).run(None, feed)]
 
 
-def run_form(form, settings, boxes, scores, cells=None, **options):
-    graph = nms_graph(form.replace("kernel", "plugin"), settings, cells or scores.shape[1], scores.shape[2], **options)
-    return (run_with_kernel if form == "kernel" else run_graph)(graph, boxes=boxes, scores=scores)
+def run_form(form, settings, boxes, scores, cells=None, indexed=False, **options):
+    """With `indexed`, a field that holds each candidate's row comes out as a fifth output."""
+    feed, fields = {"boxes": boxes, "scores": scores}, [Field("row")] if indexed else []
+    if indexed:
+        feed["row"] = np.indices(scores.shape[:2], np.float32)[1]
+    graph = nms_graph(
+        form.replace("kernel", "plugin"), settings, cells or scores.shape[1], scores.shape[2], fields, **options
+    )
+    return (run_with_kernel if form == "kernel" else run_graph)(graph, **feed)
 
 
 def run_with_kernel(graph, **feed):

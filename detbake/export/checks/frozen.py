@@ -7,7 +7,8 @@ import torch
 
 from detbake.core.errors import InputError
 from detbake.core.metadata import Metadata
-from detbake.core.settings import PIXELS, Size, format_size
+from detbake.core.settings import Size, format_size
+from detbake.core.tensors import PIXELS
 from detbake.graph.artifact import to_onnx
 from detbake.graph.session import cpu_session
 from detbake.images.letterbox import normalise

@@ -8,8 +8,8 @@ import onnx
 
 from detbake.core.errors import StageError
 from detbake.core.metadata import Metadata
-from detbake.core.settings import CANDIDATE_NAMES, INPUT_NAME, THRESHOLD_NAME
-from detbake.graph.session import cpu_session
+from detbake.core.tensors import INPUT_NAME, THRESHOLD_NAME, Tensors, candidate_names
+from detbake.graph.session import cpu_session, run_by_name
 from detbake.images.letterbox import as_input
 from detbake.models.model import Model
 
@@ -21,21 +21,21 @@ class Stages:
     pixels: np.ndarray
     heads: list[np.ndarray]
     """Whole maps; none if the run had a threshold."""
-    boxes: np.ndarray
-    scores: np.ndarray
+    candidates: Tensors
 
 
 class Probe:
     def __init__(self, exported: onnx.ModelProto, model: Model, metadata: Metadata) -> None:
         self.model, self.metadata = model, metadata
         self.selects_by_score = any(tensor.name == THRESHOLD_NAME for tensor in exported.graph.initializer)
-        self._names = [_network_input(exported), *model.decoder.head_names, *CANDIDATE_NAMES]
+        self._input, self._candidates = _network_input(exported), candidate_names(model.decoder.fields)
+        self._names = [self._input, *model.decoder.head_names, *self._candidates]
         tensors = {INPUT_NAME, *(name for node in exported.graph.node for name in node.output)}
         if absent := [name for name in self._names if name not in tensors]:
             raise StageError(
                 "network", f"the graph has no tensor {absent[0]}; it is of another model, or was rewritten"
             )
-        probed = _without_nms(exported)
+        probed = _without_nms(exported, self._candidates)
         if self.selects_by_score:  # as an input, it can be overridden
             probed.graph.input.append(onnx.helper.make_tensor_value_info(THRESHOLD_NAME, onnx.TensorProto.FLOAT, [1]))
         try:
@@ -49,20 +49,21 @@ class Probe:
         if self.selects_by_score:
             feed[THRESHOLD_NAME] = np.array([-1 if threshold is None else threshold], np.float32)
         try:
-            pixels, *heads, boxes, scores = self._session.run(self._names, feed)
+            seen = run_by_name(self._session, feed)
         except Exception as error:  # onnxruntime's errors share no base class
             raise _failure(f"the graph fails on an input of shape {list(images.shape)}", error) from error
-        pixels = pixels.copy()  # where it is the input itself, onnxruntime 1.23 gives a view that outlives the feed
-        if self.selects_by_score and threshold is None:  # rows for every position are the map; a level ends in a gate
-            kinds = len(self.model.decoder.map_kinds)
-            grids = [heads[index // kinds * kinds + kinds - 1].shape[2:] for index in range(len(heads))]
-            heads = [h.T.reshape(1, -1, *grid) if h.ndim == 2 else h for h, grid in zip(heads, grids, strict=True)]
-        return Stages(images, pixels, heads if threshold is None else [], boxes, scores)
+        if self.selects_by_score and threshold is None:  # rows for every position are the map
+            for level in self.model.grid.by_level(self.model.decoder.head_names):
+                grid = next(seen[name].shape[2:] for name in level.values() if seen[name].ndim == 4)
+                seen |= {name: seen[name].T.reshape(1, -1, *grid) for name in level.values() if seen[name].ndim == 2}
+        heads = [seen[name] for name in self.model.decoder.head_names] if threshold is None else []
+        # Where the pixels are the input itself, onnxruntime 1.23 gives a view that outlives the feed.
+        return Stages(images, seen[self._input].copy(), heads, {name: seen[name] for name in self._candidates})
 
 
-def _without_nms(exported: onnx.ModelProto) -> onnx.ModelProto:
+def _without_nms(exported: onnx.ModelProto, candidates: Sequence[str]) -> onnx.ModelProto:
     """A copy with no outputs that ends at the candidates. onnxruntime runs every node, and NMS can be the costliest."""
-    probed, selected = onnx.ModelProto(), set(CANDIDATE_NAMES)
+    probed, selected = onnx.ModelProto(), set(candidates)
     probed.CopyFrom(exported)
     nodes = probed.graph.node
     later = set()

@@ -4,6 +4,8 @@ Comparing final detections alone would pass any graph on an image with no object
 reference on values that always exist: raw heads, decoded candidates, and NMS over a crowd made from them.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
@@ -11,18 +13,19 @@ import torch
 
 from detbake.core.errors import CheckError, StageError
 from detbake.core.metadata import Metadata
-from detbake.core.settings import CANDIDATE_NAMES, OUTPUT_NAMES, Precision, Size
+from detbake.core.settings import Precision, Size
+from detbake.core.tensors import Tensors, detection_layouts
 from detbake.export.checks.probe import Probe, Stages
-from detbake.export.precision.int8.rules import check_quantization
+from detbake.export.targets import target_named
 from detbake.graph.artifact import to_onnx
-from detbake.graph.session import cpu_session
+from detbake.graph.session import cpu_session, run_by_name
 from detbake.images.letterbox import normalise
 from detbake.images.scenes import make_scene
 from detbake.models.model import Model
 from detbake.plugins.reference import efficient_nms
 
 HEAD_TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.5}
-"""A head's RMS error over its own spread. Rounding gives about 1e-6, 2e-3 and 5e-2; unrelated values give over 1.
+"""RMS error over a head's standard deviation. Rounding gives about 1e-6, 2e-3 and 5e-2, and unrelated values over 1.
 
 INT8's accuracy is judged on images elsewhere. Here it only has to be the same network.
 """
@@ -37,7 +40,7 @@ def probe_images(size: Size, count: int = 2) -> np.ndarray:
     return np.stack([make_scene(size, seed).pixels for seed in range(count)])
 
 
-def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, photos: np.ndarray | None = None) -> None:
+def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, images: np.ndarray | None = None) -> None:
     """Raise CheckError, naming the stage, unless `exported` computes what `model` does.
 
     `images` are uint8 RGB [2, H, W, 3] of the network's size, to use in place of generated images.
@@ -46,47 +49,51 @@ def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, ph
         onnx.checker.check_model(exported)
     except onnx.checker.ValidationError as error:
         raise CheckError(f"the exported graph is not valid ONNX: {error}") from error
-    if (metadata.precision, metadata.target) == ("int8", "tensorrt"):
-        check_quantization(gs.import_onnx(exported), model.decoder.head_names)
+    target_named(metadata.target).check_graph(exported, model, metadata)
     probe = Probe(exported, model, metadata)
-    probes = [probe_images(metadata.size) if photos is None else photos]
+    probes = [probe_images(metadata.size) if images is None else images]
     if metadata.dynamic_size:  # a size that was not traced, with unequal changes so that swapped axes show
         probes.append(np.pad(probes[0], ((0, 0), (0, metadata.stride), (0, 2 * metadata.stride), (0, 0)), "symmetric"))
-    for pictures in probes:
-        rows = np.arange(metadata.batch or 2) % len(pictures)
-        seen = probe.run(pictures[rows])
-        check_heads(seen.heads, model, normalise(pictures[: len(rows)], metadata.preprocess), metadata.precision)
+    for batch in probes:
+        rows = np.arange(metadata.batch or 2) % len(batch)
+        seen = probe.run(batch[rows])
+        check_heads(seen.heads, model, normalise(batch[: len(rows)], metadata.preprocess), metadata.precision)
         check_candidates(probe, seen)
     if metadata.nms_form != "none":
-        check_nms(exported, seen.boxes, seen.scores, metadata)
+        check_nms(exported, seen.candidates, metadata)
 
 
 def check_candidates(probe: Probe, seen: Stages) -> None:
     """The last image's, which is the one that an unrolled or mis-indexed batch gets wrong."""
     heads, size = [head[-1:] for head in seen.heads], seen.images.shape[1:3]
-    _check_decode(heads, seen.boxes[-1], seen.scores[-1], probe.model, size)
+    _check_decode(heads, seen.candidates, probe.model, size)
     if probe.selects_by_score:  # so far every cell was let through; now only a few are
-        threshold = float(np.sort(seen.scores[-1].max(axis=1))[-20:][0])
+        threshold = float(np.sort(seen.candidates["scores"][-1].max(axis=1))[-20:][0])
         few = probe.run(seen.images, threshold)
-        _check_decode(heads, few.boxes[-1], few.scores[-1], probe.model, size, threshold)
+        _check_decode(heads, few.candidates, probe.model, size, threshold)
 
 
 def check_heads(heads: list[np.ndarray], model: Model, pixels: np.ndarray, precision: Precision) -> None:
     """Compare raw heads with PyTorch's for float32 `pixels` [N, 3, H, W]. A longer batch repeats those images."""
-    tolerance, kinds = HEAD_TOLERANCE[precision], len(model.decoder.map_kinds)
+    tolerance, kinds = HEAD_TOLERANCE[precision], model.decoder.head_kinds
     references = [head.numpy() for head in model.network(torch.from_numpy(pixels))]
-    # A level may be a single cell with no spread of its own, so that of all its kind is the floor.
-    floors = [spread_of(np.concatenate([head.ravel() for head in references[kind::kinds]])) for kind in range(kinds)]
-    for index, (name, head) in enumerate(zip(model.decoder.head_names, heads, strict=True)):
-        expected = references[index][np.arange(len(head)) % len(pixels)]
+    # A level may be a single cell whose values hardly vary, so the deviation of all heads of its kind is the floor.
+    floors = {
+        kind: spread_of(
+            np.concatenate([head.ravel() for head, own in zip(references, kinds, strict=True) if own == kind])
+        )
+        for kind in set(kinds)
+    }
+    for name, kind, head, reference in zip(model.decoder.head_names, kinds, heads, references, strict=True):
+        expected = reference[np.arange(len(head)) % len(pixels)]
         if head.shape != expected.shape:
             raise StageError("network", f"{name} has shape {head.shape}, and {expected.shape} in PyTorch")
-        spread = max(spread_of(expected), floors[index % kinds])
-        error = rms(head - expected) / spread
+        error = rms(head - expected) / max(spread_of(expected), floors[kind])
         if not error <= tolerance:
             raise StageError(
                 "network",
-                f"{name} differs from PyTorch by {error:.2g} of its spread, and {precision} allows {tolerance:g}",
+                f"{name} differs from PyTorch: its RMS error is {100 * error:.3g}% of its standard deviation, "
+                f"and {precision} allows {100 * tolerance:g}%",
             )
 
 
@@ -100,14 +107,16 @@ def spread_of(values: np.ndarray) -> float:
 
 
 def _check_decode(
-    heads: list[np.ndarray], boxes: np.ndarray, scores: np.ndarray, model: Model, size: Size, least: float | None = None
+    heads: list[np.ndarray], candidates: Tensors, model: Model, size: Size, least: float | None = None
 ) -> None:
-    """One image's candidates against PyTorch's decode of every cell of the same heads."""
-    all_boxes, all_scores = (v[0].numpy() for v in model.decoder.decode_all(list(map(torch.from_numpy, heads)), size))
+    """The last image's candidates against PyTorch's decode of every cell of the same heads."""
+    decoded = model.decoder.decode_all(list(map(torch.from_numpy, heads)), size)
+    given, expected = {n: v[-1] for n, v in candidates.items()}, {n: v[0].numpy() for n, v in decoded.items()}
+    boxes, scores, all_boxes, all_scores = (side[name] for side in (given, expected) for name in ("boxes", "scores"))
     best, all_best = scores.max(axis=1), all_scores.max(axis=1)
     live = np.flatnonzero(~(best < 0))
     due = len(best) if least is None else max(1, int((all_best > least + _SCORE_TOLERANCE).sum()))
-    count = min(len(all_best), due, model.decoder.sure_cells(model.classes) or due)
+    count = min(len(all_best), due, model.decoder.guaranteed_top_k(model.classes) or due)
     if count > len(best) or not np.allclose(
         np.sort(best)[-count:], np.sort(all_best)[-count:], rtol=0, atol=_SCORE_TOLERANCE
     ):
@@ -120,37 +129,45 @@ def _check_decode(
             raise StageError(
                 "decode", f"no cell in PyTorch has the box {boxes[row].astype(float).round(1).tolist()} and its scores"
             )
+        for field in model.decoder.fields:
+            partners = expected[field.name][same_box][same_scores.all(axis=1)].reshape(-1, field.size)
+            if not np.isclose(partners, given[field.name][row].ravel(), rtol=1e-4, atol=slack).all(axis=1).any():
+                raise StageError("decode", f"a cell has PyTorch's box and scores, but not its {field.name}")
 
 
-def check_nms(exported: onnx.ModelProto, boxes: np.ndarray, scores: np.ndarray, metadata: Metadata) -> None:
-    """The file's own NMS nodes against the reference, on clusters of boxes with scores around the threshold."""
-    graph = gs.import_onnx(exported)
+def check_nms(exported: onnx.ModelProto, candidates: Tensors, metadata: Metadata) -> None:
+    """Run the file's own NMS nodes on a crowd with scores around the threshold, in the shapes of `candidates`.
+
+    Raises:
+        StageError: An output is not the reference's.
+    """
+    graph, fields = gs.import_onnx(exported), [replace(field, maps=()) for field in metadata.fields]
     tensors = graph.tensors()
-    graph.inputs = [tensors[name] for name in CANDIDATE_NAMES]
-    batch = min(len(boxes), 2)  # NMS treats every image alike, and the static form takes 0.3 GB for each
+    batch = min(len(candidates["boxes"]), 2)  # NMS treats every image alike, and the static form takes 0.3 GB for each
+    graph.inputs = [tensors[name] for name in candidates]
+    graph.outputs = [tensors[name] for name in detection_layouts(batch, metadata.nms.max_det, fields)]
     for tensor in (*graph.inputs, *graph.outputs):
         tensor.shape = [batch, *tensor.shape[1:]]
     for tensor in graph.inputs:
         tensor.inputs.clear()
-    crowd = _crowd(boxes[:batch].shape, scores[:batch].shape, metadata)
-    got = cpu_session(to_onnx(graph).SerializeToString()).run(None, dict(zip(CANDIDATE_NAMES, crowd, strict=True)))
-    expected = efficient_nms(*crowd, metadata.nms, metadata.nms.candidate_cap())
-    for name, ours, theirs in zip(OUTPUT_NAMES, got, expected, strict=True):
-        if not np.array_equal(ours, theirs):
+    crowd = _crowd({name: values[:batch].shape for name, values in candidates.items()}, metadata)
+    outputs = run_by_name(cpu_session(to_onnx(graph).SerializeToString()), crowd)
+    for name, expected in efficient_nms(crowd, metadata.nms, fields).items():
+        if not np.array_equal(outputs[name], expected):
             raise StageError("NMS", f"{name} differs from the reference")
 
 
-def _crowd(
-    box_shape: tuple[int, ...], score_shape: tuple[int, ...], metadata: Metadata
-) -> tuple[np.ndarray, np.ndarray]:
+def _crowd(shapes: dict[str, tuple[int, ...]], metadata: Metadata) -> Tensors:
     """Ten clusters of twelve boxes, apart from one another, so that no chain is deeper than the static form allows."""
     rng = np.random.default_rng(0)
-    batch, cells, classes = score_shape
+    batch, cells, classes = shapes["scores"]
     count = min(cells, 120)
-    boxes, scores = np.zeros(box_shape, np.float32), np.zeros(score_shape, np.float32) - 1
+    boxes, scores = np.zeros(shapes["boxes"], np.float32), np.zeros(shapes["scores"], np.float32) - 1
     corners = np.arange(count)[:, None] % 10 * 400 + np.array([0, 0, 100, 100])
     jitter = rng.uniform(-45, 45, (batch, count, 4)) * rng.uniform(0, 1, (batch, count, 1))
     boxes[:, :count] = corners + np.round(jitter * 8) / 8  # eighths of a pixel stay exact when classes are moved apart
     labels = min(classes, 2)
     scores[:, :count, -labels:] = rng.uniform(metadata.nms.conf - 0.2, 1.1, (batch, count, labels)).clip(max=1)
-    return boxes, scores
+    return {"boxes": boxes, "scores": scores} | {
+        f.name: rng.random(shapes[f.name], np.float32) for f in metadata.fields
+    }

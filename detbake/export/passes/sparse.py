@@ -18,21 +18,20 @@ from detbake.models.heads.grid import GridDecoder
 
 def sparse_units(network: gs.Graph, decoder: GridDecoder) -> dict[str, tuple[Unit, int, int]]:
     """By the name of its output: each unit that only serves ungated heads, its level, and how far it is needed."""
-    kinds, found = len(decoder.map_kinds), {}
-    needs = {
-        name: (index // kinds, 0) for index, name in enumerate(decoder.head_names) if name not in decoder.gate_heads
-    }
+    levels, found = enumerate(decoder.by_level(decoder.head_names)), {}
+    needs = {name: (level, 0) for level, names in levels for name in names.values() if name not in decoder.gate_heads}
+    whole = set(decoder.head_names) - set(needs)
     claims: dict[str, tuple[int, int]] = {}
     for unit in reversed(find_units(network)):
         name, geometry, (_, inputs, kernel, _) = unit.output.name, geometry_of(unit.conv), unit.conv.inputs[1].shape
         wants = [claims.get(reader.name) for reader in unit.output.outputs] + ([needs[name]] if name in needs else [])
         is_depthwise = inputs == 1 and geometry["group"] == unit.conv.inputs[1].shape[0]
         fits = keeps_centered(unit.conv) and geometry["strides"] == [1, 1] and (geometry["group"] == 1 or is_depthwise)
-        if fits and name not in decoder.gate_heads and wants and None not in wants:
-            levels, reaches = zip(*filter(None, wants), strict=True)
-            if len(set(levels)) == 1:
-                found[name] = unit, levels[0], max(reaches)
-                claims[unit.conv.name] = levels[0], max(reaches) + kernel // 2
+        if fits and name not in whole and wants and None not in wants:
+            own, reaches = zip(*filter(None, wants), strict=True)
+            if len(set(own)) == 1:
+                found[name] = unit, own[0], max(reaches)
+                claims[unit.conv.name] = own[0], max(reaches) + kernel // 2
     return dict(reversed(found.items()))
 
 

@@ -9,16 +9,13 @@ import onnx_graphsurgeon as gs
 
 from detbake.core.errors import CheckError
 from detbake.core.metadata import Metadata, Quantization
-from detbake.core.settings import PIXELS, Int8Budget
-from detbake.export.assembly import selects_by_score
+from detbake.core.settings import Int8Budget
+from detbake.core.tensors import PIXELS
 from detbake.export.checks.stages import check_heads, probe_images
-from detbake.export.passes.sparse import sparse_units
 from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.export.precision.half import HalfPlan, plan_half, run_rounded, to_half, value_nodes
 from detbake.export.precision.int8.quantize import quantize
-from detbake.export.precision.int8.symmetric import TensorRtScheme
-from detbake.export.precision.int8.unsigned import CpuScheme
-from detbake.export.tracing import network_rule
+from detbake.export.targets import target_named
 from detbake.graph.artifact import to_onnx
 from detbake.graph.session import cpu_session
 from detbake.images.letterbox import normalise
@@ -34,22 +31,23 @@ def lower_precision(
 ) -> tuple[gs.Graph, Quantization | None]:
     if metadata.precision == "fp32":
         return network, None
-    probe, rule = probe_images(metadata.size, 1), network_rule(metadata)
+    target = target_named(metadata.target)
+    probe, rule = probe_images(metadata.size, 1), target.network_input(metadata)
     pixels = normalise(probe, metadata.preprocess)
     # Checked now, while the tolerance is tight: later, a tracing fault could hide in the rounding.
     heads = cpu_session(to_onnx(network).SerializeToString()).run(None, {PIXELS: normalise(probe, rule)})
     check_heads(heads, model, pixels, "fp32")
-    if metadata.target == "cpu":
-        assert images is not None
-        units = sparse_units(network, model.grid).values() if selects_by_score(model, metadata) else ()
-        scheme = CpuScheme(network, {unit.conv.name for unit, _, _ in units})
-        return quantize(scheme, model.decoder, replace(images, metadata=replace(metadata, preprocess=rule)), budget)
-    half = _plan_half(network, metadata, images)
-    check_heads(run_rounded(network, half.keep_float32, pixels), model, pixels, "fp16")
+
+    def checked_half_plan() -> HalfPlan:
+        half = _plan_half(network, metadata, images)
+        check_heads(run_rounded(network, half.keep_float32, pixels), model, pixels, "fp16")
+        return half
+
     if metadata.precision == "fp16":
-        return to_half(network, half), None
+        return to_half(network, checked_half_plan()), None
     assert images is not None
-    return quantize(TensorRtScheme(network, half), model.decoder, images, budget)
+    scheme = target.int8_scheme(network, model, metadata, checked_half_plan)
+    return quantize(scheme, model.decoder, replace(images, metadata=replace(metadata, preprocess=rule)), budget)
 
 
 def _plan_half(network: gs.Graph, metadata: Metadata, images: CalibrationImages | None) -> HalfPlan:

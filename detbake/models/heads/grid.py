@@ -1,56 +1,35 @@
-"""From raw heads to boxes and scores. Anchor-based or not, a detector is a grid, a box coding and a score rule.
+"""From raw maps to candidates. Anchor-based or not, such a detector is a grid, a box coding and a score rule.
 
-Each level gives maps [B, values * A, H, W], grouped by value and then by anchor: boxes, class logits and, where the
-score rule has any, quality logits. A *cell* is one anchor at one position.
+Each level gives maps [B, values * A, H, W], grouped by value and then by anchor: boxes, class logits, quality logits
+where the score rule has any, and one for each field. A *cell* is one anchor at one position. After the last level come
+the fields' maps of the whole image, which need no decoding.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 
-from detbake.core.settings import REJECTED
+from detbake.core.fields import Field
+from detbake.core.tensors import map_names
 from detbake.models.heads.codings import BoxCoding
+from detbake.models.heads.decoder import Candidates
+from detbake.models.heads.field_codings import FieldCoding
 from detbake.models.heads.scores import CLASS, ScoreRule
+from detbake.models.heads.selection import best_cells, gather_cells, keep_best, reject_padding
 
 Anchors = tuple[tuple[tuple[float, float], ...], ...]
 """For each level, each anchor's width and height in pixels. An anchor-free level has one: its unit of length."""
-
-
-class Decoder(Protocol):
-    @property
-    def head_names(self) -> list[str]:
-        """One for each map, in the order that the network returns them."""
-
-    @property
-    def map_kinds(self) -> tuple[str, ...]:
-        """The maps of one level."""
-
-    @property
-    def score_heads(self) -> list[str]:
-        """The maps of logits that raise a score when they rise."""
-
-    def sure_cells(self, classes: int) -> int | None:
-        """If quotas may pass over good cells, how many of the best are selected all the same."""
-
-    def decode_all(self, heads: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Boxes [B, N, 4] and scores [B, N, C] of every cell, for an input of `size` (height, width)."""
-
-    def decode_best(
-        self, heads: Sequence[Tensor], size: Sequence[int], count: int, any_size: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Boxes [B, K, 4] and scores [B, K, C] of the `count` best cells, or of each level's best.
-
-        A score below zero marks a pair that must not reach NMS. With `any_size`, K stays fixed however few cells the
-        input has.
-        """
+Head = TypeVar("Head")
+_Cells = Mapping[str, Tensor]
+"""Each kind of map as [B, cells, values]."""
 
 
 @dataclass(frozen=True)
 class GridDecoder:
-    """Selects cells first, and decodes only those."""
+    """A `Decoder` that selects cells first, and decodes only those."""
 
     strides: tuple[int, ...]
     anchors: Anchors
@@ -63,52 +42,74 @@ class GridDecoder:
     pairs_per_class: int | None = None
     clip: Literal["edge", "last_pixel"] | None = None
     """Where boxes are clipped to the input before NMS."""
+    field_codings: tuple[FieldCoding, ...] = ()
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return tuple(coding.field for coding in self.field_codings)
 
     @property
     def is_anchor_based(self) -> bool:
+        """Whether a position has more than one cell."""
         return any(len(level) > 1 for level in self.anchors)
 
     @property
     def map_kinds(self) -> tuple[str, ...]:
-        return ("boxes", "classes", "quality") if self.score_rule.quality else ("boxes", "classes")
+        """The maps of one level, in order."""
+        return ("boxes", *self._scoring_kinds, *(field.name for field in self.fields))
+
+    @property
+    def _scoring_kinds(self) -> tuple[str, ...]:
+        return ("classes", "quality") if self.score_rule.quality else ("classes",)
 
     @property
     def head_names(self) -> list[str]:
-        return [f"head{level}_{kind}" for level in range(len(self.strides)) for kind in self.map_kinds]
+        return self._names_of(self.map_kinds) + map_names(self.fields)
+
+    @property
+    def head_kinds(self) -> list[str]:
+        return [*self.map_kinds * len(self.strides), *map_names(self.fields)]
 
     @property
     def score_heads(self) -> list[str]:
         kinds = {"sigmoid": ("classes", "quality"), "softmax": ("quality",), "none": ()}[self.score_rule.activation]
-        return [name for name in self.head_names if name.endswith(kinds)]
+        return self._names_of([kind for kind in self._scoring_kinds if kind in kinds])
 
     @property
     def gate_heads(self) -> list[str]:
         """The maps that tell which positions can reach a threshold."""
-        kinds = "quality" if self.score_rule.is_gated_by_quality else ("classes", "quality")
-        return [name for name in self.head_names if name.endswith(kinds)]
+        return self._names_of(("quality",) if self.score_rule.is_gated_by_quality else self._scoring_kinds)
 
-    def sure_cells(self, classes: int) -> int | None:
+    def _names_of(self, kinds: Sequence[str]) -> list[str]:
+        return [f"head{level}_{kind}" for level in range(len(self.strides)) for kind in kinds]
+
+    def by_level(self, heads: Iterable[Head]) -> list[dict[str, Head]]:
+        """Anything that comes in the order of `head_names`, as each level's by kind. Image maps are left out."""
+        remaining = iter(heads)
+        return [{kind: next(remaining) for kind in self.map_kinds} for _ in self.strides]
+
+    def describe(self) -> dict[str, str]:
+        levels = (" ".join(f"{width:g}x{height:g}" for width, height in level) for level in self.anchors)
+        anchors = f"{'; '.join(levels)} (width x height)" if self.is_anchor_based else "none"
+        return {"strides": ", ".join(map(str, self.strides)), "anchors": anchors}
+
+    def guaranteed_top_k(self, classes: int) -> int | None:
         return max(1, self.pairs_per_level // classes) if self.pairs_per_level else self.pairs_per_class
 
-    def decode_all(self, heads: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
-        maps, priors = self._flatten(heads, size)
-        boxes, *scoring = (torch.cat(levels, 1) for levels in maps)
-        return self._boxes(boxes, torch.cat(priors)[None], size), self.score_rule(*scoring)
+    def decode_all(self, heads: Sequence[Tensor], size: Sequence[int]) -> Candidates:
+        levels, priors = self._flatten(heads, size)
+        cells = _joined(levels)
+        return self._decode(cells, torch.cat(priors)[None], self._scores(cells), size)
 
-    def decode_best(
-        self, heads: Sequence[Tensor], size: Sequence[int], count: int, any_size: bool
-    ) -> tuple[Tensor, Tensor]:
-        maps, priors = self._flatten(heads, size)
+    def decode_best(self, heads: Sequence[Tensor], size: Sequence[int], count: int, any_size: bool) -> Candidates:
+        levels, priors = self._flatten(heads, size)
         if self.pairs_per_level is None:
-            best_boxes, best_scores = self._select(maps, torch.cat(priors), size, count, any_size)
-            return best_boxes, _keep_best(best_scores, self.pairs_per_class, per_class=True)
-        boxes, scores = [], []
-        for level, level_priors in enumerate(priors):
-            level_maps = [[levels[level]] for levels in maps]
-            level_boxes, level_scores = self._select(level_maps, level_priors, size, self.pairs_per_level, any_size)
-            boxes.append(level_boxes)
-            scores.append(_keep_best(level_scores, self.pairs_per_level, per_class=False))
-        return torch.cat(boxes, 1), torch.cat(scores, 1)
+            best = self._select(_joined(levels), torch.cat(priors), size, count, any_size)
+            return best | {"scores": keep_best(best["scores"], self.pairs_per_class, per_class=True)}
+        chosen = (
+            self._select(*level, size, self.pairs_per_level, any_size) for level in zip(levels, priors, strict=True)
+        )
+        return _joined([best | {"scores": keep_best(best["scores"], self.pairs_per_level, False)} for best in chosen])
 
     def gate(self, gates: Sequence[Tensor], threshold: Tensor) -> list[Tensor]:
         """From one image's `gate_heads`, each level's float mask [1, 1, H, W] of the positions that may be needed."""
@@ -118,46 +119,38 @@ class GridDecoder:
             ceilings = self.score_rule.ceiling(*(_by_cell(_rows(gate), len(anchors)) for gate in own))
             # The slack is for a sigmoid that rounds differently when the score itself is computed.
             passes = (ceilings.reshape(len(anchors), -1).amax(0) >= threshold * 0.999).float()
-            # The first position is always taken, since few operators are at ease with no rows.
+            # The first position is always taken, since some operators fail on a tensor with no rows.
             masks.append(torch.cat([torch.ones(1), passes[1:]]).reshape(1, 1, *own[0].shape[2:]))
         return masks
 
-    def decode_at(
-        self, heads: Sequence[Tensor], positions: Sequence[Tensor], size: Sequence[int]
-    ) -> tuple[Tensor, Tensor]:
-        """Boxes [1, K, 4] and scores [1, K, C] of the cells at each level's flat `positions` [n].
+    def decode_at(self, heads: Sequence[Tensor], positions: Sequence[Tensor], size: Sequence[int]) -> Candidates:
+        """One image's candidates at each level's flat `positions` [n].
 
         The `gate_heads` are whole maps, and the others rows [n, channels] for those positions.
         """
-        kinds, boxes, priors, scores = len(self.map_kinds), [], [], []
-        for level, (places, anchors) in enumerate(zip(positions, self.anchors, strict=True)):
-            own = self._with_peaks(heads[level * kinds : (level + 1) * kinds])
-            chosen = [_rows(head)[:, places] if head.ndim == 4 else head[None] for head in own]
-            raw, *scoring = (_by_cell(values, len(anchors)) for values in chosen)
-            grid = own[-1].shape[2:]
-            rows = places // grid[1]
-            boxes.append(raw)
-            priors.append(self._priors(level, rows, places - rows * grid[1], grid, size))
-            scores.append(_keep_best(self.score_rule(*scoring), self.pairs_per_level, False, True))
-        corners = self._boxes(torch.cat(boxes, 1), torch.cat(priors)[None], size)
-        return corners, _keep_best(torch.cat(scores, 1), self.pairs_per_class, True, True)
+        levels, priors, scores = [], [], []
+        for level, (maps, places) in enumerate(zip(self._with_peaks(heads), positions, strict=True)):
+            rows = {kind: _rows(head)[:, places] if head.ndim == 4 else head[None] for kind, head in maps.items()}
+            levels.append({kind: _by_cell(values, len(self.anchors[level])) for kind, values in rows.items()})
+            grid = maps[self._scoring_kinds[-1]].shape[2:]
+            down = places // grid[1]
+            priors.append(self._priors(level, down, places - down * grid[1], grid, size))
+            scores.append(keep_best(self._scores(levels[-1]), self.pairs_per_level, per_class=False, any_length=True))
+        best = keep_best(torch.cat(scores, 1), self.pairs_per_class, per_class=True, any_length=True)
+        return self._decode(_joined(levels), torch.cat(priors)[None], best, size)
 
-    def _with_peaks(self, heads: Sequence[Tensor]) -> list[Tensor]:
-        kinds = len(self.map_kinds)
-        return [self.score_rule.on_map(head) if index % kinds == 1 else head for index, head in enumerate(heads)]
+    def _with_peaks(self, heads: Sequence[Tensor]) -> list[dict[str, Tensor]]:
+        return [maps | {"classes": self.score_rule.on_map(maps["classes"])} for maps in self.by_level(heads)]
 
-    def _flatten(self, heads: Sequence[Tensor], size: Sequence[int]) -> tuple[list[list[Tensor]], list[Tensor]]:
-        """For each kind of map, every level as [B, cells, values]; and for each level, its priors [cells, 6]."""
-        kinds, heads = len(self.map_kinds), self._with_peaks(heads)
-        maps = [
-            [
-                _by_cell(_rows(head), len(anchors))
-                for head, anchors in zip(heads[kind::kinds], self.anchors, strict=True)
-            ]
-            for kind in range(kinds)
-        ]
-        grids = enumerate(head.shape[2:] for head in heads[::kinds])
-        return maps, [self._priors(n, torch.arange(g[0])[:, None], torch.arange(g[1]), g, size) for n, g in grids]
+    def _flatten(self, heads: Sequence[Tensor], size: Sequence[int]) -> tuple[list[_Cells], list[Tensor]]:
+        """For each level, its maps as cells, and its priors [cells, 6]."""
+        levels: list[_Cells] = []
+        priors = []
+        for level, maps in enumerate(self._with_peaks(heads)):
+            grid = maps["boxes"].shape[2:]
+            levels.append({kind: _by_cell(_rows(head), len(self.anchors[level])) for kind, head in maps.items()})
+            priors.append(self._priors(level, torch.arange(grid[0])[:, None], torch.arange(grid[1]), grid, size))
+        return levels, priors
 
     def _priors(self, level: int, rows: Tensor, columns: Tensor, grid: Sequence[int], size: Sequence[int]) -> Tensor:
         """[A * positions, 6]: each cell's point, unit and anchor size, as x, y pairs in pixels."""
@@ -174,55 +167,28 @@ class GridDecoder:
         places = columns.float()[..., None] * across + rows.float()[..., None] * down
         return (fixed[:, None] + places.reshape(-1, 6)).reshape(-1, 6)
 
-    def _select(
-        self, maps: list[list[Tensor]], priors: Tensor, size: Sequence[int], count: int, any_size: bool
-    ) -> tuple[Tensor, Tensor]:
-        boxes, *scoring = (torch.cat(levels, 1) for levels in maps)
-        # Logits rank as their scores do, but have no lowest value to pad with.
-        rank = scoring[0].amax(2) if self.score_rule == CLASS and not any_size else self.score_rule.best(*scoring)
-        cells, is_cell = _best_cells(rank, count, any_size)
-        scores = self.score_rule(*(_gather(values, cells) for values in scoring))
-        return self._boxes(_gather(boxes, cells), priors[cells], size), _only(scores, is_cell)
+    def _scores(self, cells: _Cells) -> Tensor:
+        return self.score_rule(cells["classes"], cells.get("quality"))
 
-    def _boxes(self, raw: Tensor, priors: Tensor, size: Sequence[int]) -> Tensor:
-        boxes = self.coding(raw, *priors.split([2, 2, 2], 2))
+    def _select(self, cells: _Cells, priors: Tensor, size: Sequence[int], count: int, any_size: bool) -> Candidates:
+        if self.score_rule == CLASS and not any_size:  # logits rank as scores do, but have no lowest value to pad with
+            rank = cells["classes"].amax(2)
+        else:
+            rank = self.score_rule.best(cells["classes"], cells.get("quality"))
+        indices, is_cell = best_cells(rank, count, any_size)
+        best = {kind: gather_cells(values, indices) for kind, values in cells.items()}
+        return self._decode(best, priors[indices], reject_padding(self._scores(best), is_cell), size)
+
+    def _decode(self, cells: _Cells, priors: Tensor, scores: Tensor, size: Sequence[int]) -> Candidates:
+        frame = priors.split([2, 2, 2], 2)
+        boxes = self.coding(cells["boxes"], *frame)
         if self.clip:
             height, width = (torch.ones(1) * side - float(self.clip == "last_pixel") for side in size)
             boxes = torch.minimum(boxes.relu(), torch.cat([width, height, width, height]))
-        return boxes
-
-
-@dataclass(frozen=True)
-class FunctionDecoder:
-    """A user's own function. It decodes every cell, and the best are selected afterwards."""
-
-    function: Callable[..., tuple[Tensor, Tensor]]
-    head_count: int
-
-    @property
-    def head_names(self) -> list[str]:
-        return [f"head{index}" for index in range(self.head_count)]
-
-    @property
-    def map_kinds(self) -> tuple[str, ...]:
-        return tuple(self.head_names)
-
-    @property
-    def score_heads(self) -> list[str]:
-        return []
-
-    def sure_cells(self, classes: int) -> None:
-        return None
-
-    def decode_all(self, heads: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
-        return self.function(*heads)
-
-    def decode_best(
-        self, heads: Sequence[Tensor], size: Sequence[int], count: int, any_size: bool
-    ) -> tuple[Tensor, Tensor]:
-        boxes, scores = self.function(*heads)
-        cells, is_cell = _best_cells(scores.amax(2), count, any_size)
-        return _gather(boxes, cells), _only(_gather(scores, cells), is_cell)
+        candidates = {"boxes": boxes, "scores": scores}
+        for coding in self.field_codings:
+            candidates |= coding(cells[coding.field.name], boxes, *frame)
+        return candidates
 
 
 def unit_anchors(strides: Sequence[float]) -> Anchors:
@@ -231,12 +197,17 @@ def unit_anchors(strides: Sequence[float]) -> Anchors:
 
 
 def as_anchors(levels: Sequence[Sequence[Sequence[float]]]) -> Anchors:
+    """`Anchors` from nested lists of widths and heights."""
     return tuple(tuple((float(width), float(height)) for width, height in level) for level in levels)
 
 
 def by_value(channels: int, anchors: int, start: int = 0, stop: int | None = None) -> Tensor:
     """Of `channels` that are grouped by anchor, the indices of every anchor's values `start:stop`, grouped by value."""
     return torch.arange(channels).view(anchors, -1)[:, start:stop].T.flatten()
+
+
+def _joined(levels: Sequence[_Cells]) -> dict[str, Tensor]:
+    return {kind: torch.cat([level[kind] for level in levels], 1) for kind in levels[0]}
 
 
 def _rows(head: Tensor) -> Tensor:
@@ -250,32 +221,3 @@ def _by_cell(rows: Tensor, anchors: int) -> Tensor:
         return rows
     batch, values = rows.shape[0], int(rows.shape[2]) // anchors
     return rows.reshape(batch, -1, anchors).transpose(1, 2).reshape(batch, -1, values)
-
-
-def _best_cells(rank: Tensor, count: int, any_size: bool) -> tuple[Tensor, Tensor | None]:
-    """Indices [B, K] into `rank` [B, N] and, with `any_size`, which of them are cells and not filling."""
-    if not any_size:
-        return rank.topk(min(count, int(rank.shape[1]))).indices, None
-    # TensorRT wants a constant K that never exceeds the axis, so the axis is padded instead.
-    best, cells = torch.nn.functional.pad(rank, (0, count), value=REJECTED).topk(count)
-    is_cell = best > REJECTED / 2
-    return cells * is_cell, is_cell
-
-
-def _only(scores: Tensor, is_cell: Tensor | None) -> Tensor:
-    return scores if is_cell is None else torch.where(is_cell[..., None], scores, REJECTED)
-
-
-def _gather(values: Tensor, cells: Tensor) -> Tensor:
-    """[B, K, D] from values [B, N, D] and indices [B, K]. Whole rows are copied far faster than single values."""
-    starts = torch.arange(values.shape[0])[:, None] * values.shape[1]
-    return values.reshape(-1, int(values.shape[2]))[cells + starts]
-
-
-def _keep_best(scores: Tensor, count: int | None, per_class: bool, any_length: bool = False) -> Tensor:
-    """Reject all of `scores` [B, K, C] but the `count` best, of each class or of all together."""
-    rivals = scores.transpose(1, 2) if per_class else scores.flatten(1)[:, None]
-    if count is None or (not any_length and int(rivals.shape[2]) <= count):
-        return scores
-    rivals = torch.nn.functional.pad(rivals, (0, count), value=REJECTED) if any_length else rivals
-    return torch.where(scores >= rivals.topk(count).values[:, None, :, -1], scores, REJECTED)

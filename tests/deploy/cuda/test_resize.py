@@ -37,7 +37,7 @@ class Echo:
 @pytest.fixture
 def resized(backend, exported, monkeypatch):
     monkeypatch.setattr(
-        "detbake.deploy.backends.tensorrt.cuda.pipeline.finish_outputs", lambda outputs, metadata: outputs[0]
+        "detbake.deploy.backends.tensorrt.cuda.pipeline.finish_outputs", lambda outputs, metadata: outputs["echo"]
     )
     runners = []
 

@@ -13,15 +13,14 @@ import onnxruntime as ort
 
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import read_input, refuse_checkpoint
-from detbake.core.metadata import METADATA_KEY, Metadata
 from detbake.core.resources import usable_cores
-from detbake.core.settings import INPUT_NAME, Color, Device
+from detbake.core.settings import Color, Device, NmsSettings
+from detbake.core.tensors import INPUT_NAME, Tensors
 from detbake.deploy.artifact_files import read_metadata
 from detbake.deploy.runner import Prepared, Request, batch_size, finish_outputs, input_size
-from detbake.graph.session import cpu_session, open_session, runs_on_cpu
+from detbake.graph.session import cpu_session, open_session, run_by_name, runs_on_cpu, stored_metadata
 from detbake.images.letterbox import as_batch, fit
 from detbake.images.reading import ImageLike, read_image
-from detbake.plugins.reference import NmsOutputs
 
 _MOST_WORKERS = 8
 """Each holds an image's activations. Cores beyond these help all of them."""
@@ -34,21 +33,11 @@ class OnnxRunner:
         refuse_checkpoint(path)
         self._path, self._device, self._request = path, device, request
         self._model = read_input(path)
+        # Our own reader has the clear messages for a file that is damaged or foreign.
+        self.metadata, settings = request.settle(stored_metadata(self._model, path) or read_metadata(path))
+        if settings is not None or self.metadata.compares_all_candidates:
+            self._replace_nms(settings or self.metadata.nms)
         self._session, self.description = _open(self._model, path, device, request.threads)
-        text = self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
-        self.metadata, settings = request.settle(Metadata.from_json(text, path) if text else read_metadata(path))
-        # The static form's graph suits TensorRT, and `with_nms` has a faster one for onnxruntime.
-        is_slow = (
-            self.metadata.nms_form == "static" and self.metadata.target != "cpu" and self.metadata.nms.rule != "none"
-        )
-        if settings is not None or is_slow:
-            from detbake.graph.artifact import read_artifact, with_nms  # onnx is slow to import and rarely needed
-
-            model, self.metadata = with_nms(
-                *read_artifact(path), self.metadata.nms_form, settings or self.metadata.nms, for_onnxruntime=True
-            )
-            self._model = model.SerializeToString()
-            self._session, self.description = _open(self._model, path, device, request.threads)
         self.batch_size = batch_size(self.metadata, request.batch)
         self._fitting = replace(self.metadata, size=input_size(self.metadata, request.size))
         self._threads = request.threads or usable_cores()
@@ -67,22 +56,22 @@ class OnnxRunner:
         runner._pool, runner._twin, runner._lock = None, None, threading.Lock()
         runner.metadata, settings = Request(conf).settle(self.metadata)
         if settings is not None:
-            import onnx
-
-            from detbake.graph.artifact import with_nms
-
-            model = onnx.load_from_string(self._model)
-            model, runner.metadata = with_nms(
-                model, self.metadata, self.metadata.nms_form, settings, for_onnxruntime=True
-            )
-            runner._model = model.SerializeToString()
+            runner._replace_nms(settings)
         runner._session, runner.description = _open(runner._model, self._path, self._device, self._request.threads)
         return runner
+
+    def _replace_nms(self, settings: NmsSettings) -> None:
+        from detbake.graph.artifact import parse_artifact  # onnx is slow to import and rarely needed
+        from detbake.plugins.attach import with_nms
+
+        model, _ = parse_artifact(self._model, self._path)
+        model, self.metadata = with_nms(model, self.metadata, self.metadata.nms_form, settings, for_onnxruntime=True)
+        self._model = model.SerializeToString()
 
     def prepare(self, image: ImageLike, color: Color | None) -> Prepared:
         return Prepared(*fit(read_image(image, color), self._fitting))
 
-    def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
+    def submit(self, batch: Sequence[Prepared]) -> Callable[[], Tensors]:
         run = partial(self._run, [item.payload for item in batch])
         with self._lock:  # `close` may be shutting the pool down
             return partial(_result, self._pool.submit(run)) if self._pool and self._session else run
@@ -107,18 +96,18 @@ class OnnxRunner:
         if self._twin:
             self._twin.close()
 
-    def _run(self, canvases: Sequence[np.ndarray]) -> NmsOutputs:
+    def _run(self, canvases: Sequence[np.ndarray]) -> Tensors:
         metadata, session = self.metadata, self._session
         if session is None:
             raise DetbakeError("this Detector is closed")
         try:
-            outputs = session.run(None, {INPUT_NAME: as_batch(canvases, metadata)})
+            outputs = run_by_name(session, {INPUT_NAME: as_batch(canvases, metadata)})
         except Exception as error:  # onnxruntime's errors share no base class
             raise DetbakeError(f"{self.description} failed: {error}") from error
         return finish_outputs(outputs, metadata)
 
 
-def _result(future: Future[NmsOutputs]) -> NmsOutputs:
+def _result(future: Future[Tensors]) -> Tensors:
     try:
         return future.result()
     except CancelledError:

@@ -22,7 +22,7 @@ from detbake.core import progress
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.metadata import Metadata, ShapeProfile
 from detbake.core.resources import has_nvidia_driver
-from detbake.core.settings import CANDIDATE_NAMES, INPUT_NAME, OUTPUT_NAMES
+from detbake.core.tensors import INPUT_NAME
 from detbake.deploy.artifact_files import tensorrt_name
 from detbake.deploy.backends.tensorrt.cuda.driver import find_gpu
 from detbake.deploy.backends.tensorrt.cuda.network import Layout
@@ -220,7 +220,7 @@ class EngineBinding:
         if loaded.is_dynamic and not context.set_input_shape(INPUT_NAME, shape):
             raise tensorrt.failure(f"refused the input shape {list(shape)}", "it is outside the profile", InputError)
         self._context, self._runtime_config, self._loaded = context, runtime_config, loaded
-        names = [name for name in (*OUTPUT_NAMES, *CANDIDATE_NAMES) if name in loaded.tensors]
+        names = [name for name in loaded.tensors if name != INPUT_NAME]
         self.outputs: Mapping[str, Layout] = {
             name: (tuple(context.get_tensor_shape(name)), loaded.tensors[name][1]) for name in names
         }

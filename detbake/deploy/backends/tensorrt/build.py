@@ -22,7 +22,7 @@ from detbake.deploy.backends.tensorrt import trtexec as tool
 from detbake.deploy.backends.tensorrt.api import load_tensorrt
 from detbake.deploy.backends.tensorrt.cuda.driver import GpuInfo, find_gpu
 from detbake.deploy.backends.tensorrt.profile import ProfileRequest
-from detbake.deploy.backends.tensorrt.release import Target, lower
+from detbake.deploy.backends.tensorrt.release import Release, lower
 from detbake.graph.artifact import read_artifact
 from detbake.plugins.plugin_form import PLUGIN_NAME
 
@@ -80,23 +80,25 @@ def build_engine(
     model, metadata = _read_buildable(onnx)
     shapes = ProfileRequest(opt_batch, max_batch, min_size, opt_size, max_size).resolve(metadata)
     if trtexec:
-        program, target = tool.require_trtexec()
-        builder = partial(tool.build, program, target)
+        program, release = tool.require_trtexec()
+        builder = partial(tool.build, program, release)
     else:
-        target, builder = installed_target(), partial(load_tensorrt().build)
+        release, builder = installed_release(), partial(load_tensorrt().build)
     gpu = find_gpu()
-    if target.is_rtx:  # it times its kernels on the user's GPU, and not while it builds
+    if release.is_rtx:  # it times its kernels on the user's GPU, and not while it builds
         cache = None
     elif timing_cache is None:
-        cache = _default_timing_cache(target, gpu)
+        cache = _default_timing_cache(release, gpu)
     else:
         cache = Path(timing_cache)
         check_outputs([(cache, output_kinds.TIMING_CACHE)], [onnx, output, sidecar_of(output)], overwrite)
         cache.parent.mkdir(parents=True, exist_ok=True)
-    lowered, metadata = lower(model, metadata, target, nms, metadata.nms.changed(conf, multi_label), shapes)
-    log.info("Building with %s", target)
+    lowered, metadata = lower(model, metadata, release, nms, metadata.nms.changed(conf, multi_label), shapes)
+    log.info("Building with %s", release)
     plan = builder(lowered, metadata, shapes, tf32, cache)
-    info = EngineInfo(str(target), shapes, tf32, onnx.name, hashlib.sha256(plan).hexdigest(), str(gpu) if gpu else None)
+    info = EngineInfo(
+        str(release), shapes, tf32, onnx.name, hashlib.sha256(plan).hexdigest(), str(gpu) if gpu else None
+    )
     metadata = replace(metadata, engine=info)
     write_together({output: plan, sidecar_of(output): metadata.to_json(indent=2).encode()})
     return metadata
@@ -115,30 +117,30 @@ def prepare_command(
 ) -> str:
     """Write the ONNX file lowered for TensorRT `version` and its metadata, and return the command that builds it."""
     _check_request(onnx, output, nms)
-    target = Target.parse(version)
-    lowered_path = output.with_name(f"{output.stem}.{'rtx' if target.is_rtx else f'trt{version}'}.onnx")
+    release = Release.parse(version)
+    lowered_path = output.with_name(f"{output.stem}.{'rtx' if release.is_rtx else f'trt{version}'}.onnx")
     # An engine that is already here keeps its own metadata.
     sidecar = lowered_path.with_suffix(".json") if output.exists() else sidecar_of(output)
     check_outputs([(lowered_path, output_kinds.ONNX), (sidecar, output_kinds.ENGINE_METADATA)], [onnx], overwrite)
     model, metadata = _read_buildable(onnx)
     shapes = request.resolve(metadata)
-    lowered, metadata = lower(model, metadata, target, nms, metadata.nms.changed(conf, multi_label), shapes)
-    metadata = replace(metadata, engine=EngineInfo(str(target), shapes, tf32, onnx.name))
+    lowered, metadata = lower(model, metadata, release, nms, metadata.nms.changed(conf, multi_label), shapes)
+    metadata = replace(metadata, engine=EngineInfo(str(release), shapes, tf32, onnx.name))
     write_together({lowered_path: lowered, sidecar: metadata.to_json(indent=2).encode()})
     log.info("Copy %s to the other machine, and %s as %s. There, run:", lowered_path, sidecar, sidecar_of(output).name)
-    return shlex.join(tool.command(target, lowered_path, output, metadata, shapes, tf32))
+    return shlex.join(tool.command(release, lowered_path, output, metadata, shapes, tf32))
 
 
-def installed_target() -> Target:
+def installed_release() -> Release:
     tensorrt = load_tensorrt()
-    # Target refuses TensorRT 8 first, whose registry cannot be asked this way.
-    target = Target(tensorrt.is_rtx, tensorrt.version, has_plugin=False)
-    return replace(target, has_plugin=tensorrt.has_plugin(PLUGIN_NAME))
+    # Release refuses TensorRT 8 first, whose registry cannot be asked this way.
+    release = Release(tensorrt.is_rtx, tensorrt.version, has_plugin=False)
+    return replace(release, has_plugin=tensorrt.has_plugin(PLUGIN_NAME))
 
 
-def _default_timing_cache(target: Target, gpu: GpuInfo | None) -> Path | None:
+def _default_timing_cache(release: Release, gpu: GpuInfo | None) -> Path | None:
     """TensorRT refuses the timings of another version or GPU. None where the cache folder is read-only."""
-    name = re.sub(r"[^\w.]+", "-", f"{target} {gpu.name if gpu else ''}".strip())
+    name = re.sub(r"[^\w.]+", "-", f"{release} {gpu.name if gpu else ''}".strip())
     cache = platformdirs.user_cache_path("detbake") / f"{name}.timing"
     try:
         check_outputs([(cache, output_kinds.TIMING_CACHE)], [], overwrite=True)
@@ -151,7 +153,7 @@ def _default_timing_cache(target: Target, gpu: GpuInfo | None) -> Path | None:
 
 def _read_buildable(onnx: Path) -> tuple[ModelProto, Metadata]:
     model, metadata = read_artifact(onnx)
-    if metadata.target == "cpu":
+    if not metadata.traits.builds_engines:
         calib = " --calib IMAGES" * (metadata.precision == "int8")
         raise InputError(
             f"{onnx} was exported with --target cpu, whose shapes and INT8 are not TensorRT's. Make one for it with: "

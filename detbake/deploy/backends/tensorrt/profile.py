@@ -7,7 +7,8 @@ import numpy as np
 
 from detbake.core.errors import CheckError, InputError
 from detbake.core.metadata import Metadata, ShapeProfile
-from detbake.core.settings import INPUT_NAME, MAX_BATCH, Size, SizeLike, format_size, parse_size, require_count
+from detbake.core.settings import MAX_BATCH, Size, SizeLike, format_size, parse_size, require_count
+from detbake.core.tensors import INPUT_NAME
 from detbake.graph.session import cpu_session
 
 log = logging.getLogger(__name__)

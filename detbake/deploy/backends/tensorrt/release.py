@@ -11,7 +11,7 @@ from detbake.core.metadata import Metadata, ShapeProfile
 from detbake.core.settings import NmsChoice, NmsForm, NmsSettings
 from detbake.deploy.artifact_files import tensorrt_name
 from detbake.deploy.backends.tensorrt.profile import require_fit
-from detbake.graph.artifact import with_nms
+from detbake.plugins.attach import with_nms
 from detbake.plugins.static_form import DEPTH
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,9 @@ _OLDEST = (10, 3)
 
 
 @dataclass(frozen=True)
-class Target:
+class Release:
+    """One release of TensorRT or TensorRT-RTX, here or on another machine."""
+
     is_rtx: bool
     version: tuple[int, ...]
     """As far as it is known."""
@@ -34,7 +36,7 @@ class Target:
         return tensorrt_name(self.is_rtx, self.version)
 
     @classmethod
-    def parse(cls, text: str) -> "Target":
+    def parse(cls, text: str) -> "Release":
         if text.lower() == "rtx":
             return cls(is_rtx=True, version=(), has_plugin=False)
         if not re.fullmatch(r"\d{1,3}(\.\d{1,3}){0,3}", text):
@@ -49,17 +51,17 @@ class Target:
 def lower(
     model: onnx.ModelProto,
     metadata: Metadata,
-    target: Target,
+    release: Release,
     nms: NmsChoice,
     settings: NmsSettings,
     shapes: ShapeProfile,
 ) -> tuple[bytes, Metadata]:
-    """The serialised graph for `target`, with the NMS form that was asked for or, for "auto", one that it can build."""
+    """The serialised graph for `release`, with the requested form of NMS or, for "auto", one that it can build."""
     form = metadata.nms_form if nms == "auto" else nms
-    if not target.can_build(form):
+    if not release.can_build(form):
         if nms != "auto":
-            raise InputError(f"{target} cannot build the {form} form of NMS; use --nms static")
-        log.info("%s cannot build the %s form of NMS, so the static form takes its place", target, form)
+            raise InputError(f"{release} cannot build the {form} form of NMS; use --nms static")
+        log.info("%s cannot build the %s form of NMS, so the static form takes its place", release, form)
         form = "static"
     if (form, settings) != (metadata.nms_form, metadata.nms):
         model, metadata = with_nms(model, metadata, form, settings)

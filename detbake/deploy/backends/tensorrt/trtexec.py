@@ -11,8 +11,8 @@ from pathlib import Path
 from detbake.core.errors import DetbakeError
 from detbake.core.metadata import Metadata, ShapeProfile
 from detbake.core.progress import track
-from detbake.core.settings import INPUT_NAME
-from detbake.deploy.backends.tensorrt.release import Target
+from detbake.core.tensors import INPUT_NAME
+from detbake.deploy.backends.tensorrt.release import Release
 
 _RTX_PROGRAM = "tensorrt_rtx"
 """TensorRT-RTX's build of trtexec."""
@@ -24,7 +24,7 @@ def find_trtexec() -> str | None:
     return shutil.which("trtexec", path=folders) or shutil.which(_RTX_PROGRAM)
 
 
-def require_trtexec() -> tuple[str, Target]:
+def require_trtexec() -> tuple[str, Release]:
     if (program := find_trtexec()) is None:
         raise DetbakeError(
             "trtexec is not on the PATH. It comes with TensorRT's deb, rpm and tar packages and its containers, not "
@@ -32,18 +32,18 @@ def require_trtexec() -> tuple[str, Target]:
         )
     banner = subprocess.run([program, "--help"], capture_output=True, text=True, errors="replace", check=False)
     if Path(program).stem == _RTX_PROGRAM:
-        return program, Target.parse("rtx")
+        return program, Release.parse("rtx")
     # v100300 is 10.3.0; releases before 10 wrote four digits, as in v8601.
     if not (match := re.search(r"TensorRT v(?:(\d\d)(\d\d)|(\d)(\d))(\d\d)\]", banner.stdout + banner.stderr)):
         raise DetbakeError(f"`{program} --help` did not say its version: {(banner.stderr or banner.stdout)[-300:]}")
-    return program, Target(False, tuple(int(part) for part in match.groups() if part), has_plugin=True)
+    return program, Release(False, tuple(int(part) for part in match.groups() if part), has_plugin=True)
 
 
 def command(
-    target: Target, onnx: Path, engine: Path, metadata: Metadata, shapes: ShapeProfile, tf32: bool
+    release: Release, onnx: Path, engine: Path, metadata: Metadata, shapes: ShapeProfile, tf32: bool
 ) -> list[str]:
-    words = [_RTX_PROGRAM if target.is_rtx else "trtexec", f"--onnx={onnx}", f"--saveEngine={engine}"]
-    if not target.is_rtx:  # RTX is always strongly typed
+    words = [_RTX_PROGRAM if release.is_rtx else "trtexec", f"--onnx={onnx}", f"--saveEngine={engine}"]
+    if not release.is_rtx:  # RTX is always strongly typed
         words.append("--stronglyTyped")
     if not tf32:
         words.append("--noTF32")
@@ -55,7 +55,7 @@ def command(
 
 def build(
     program: str,
-    target: Target,
+    release: Release,
     model: bytes,
     metadata: Metadata,
     shapes: ShapeProfile,
@@ -65,7 +65,7 @@ def build(
     with tempfile.TemporaryDirectory(prefix="detbake-") as folder:
         onnx, engine = Path(folder, "model.onnx"), Path(folder, "model.engine")
         onnx.write_bytes(model)
-        words = [program, *command(target, onnx, engine, metadata, shapes, tf32)[1:]]
+        words = [program, *command(release, onnx, engine, metadata, shapes, tf32)[1:]]
         if timing_cache is not None:
             words.append(f"--timingCacheFile={timing_cache}")
         with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as process:

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from detbake.core.errors import DetbakeError, InputError
-from detbake.core.geometry import Placement
 from detbake.core.metadata import METADATA_KEY, Metadata
-from detbake.core.settings import SERVED_INPUT, SERVED_OUTPUTS, Color
+from detbake.core.served import served_layouts
+from detbake.core.settings import Color
+from detbake.core.tensors import SERVED_INPUT, Tensors
 from detbake.deploy.runner import Prepared, Request
 from detbake.images.reading import ImageLike, encode
-from detbake.plugins.reference import NmsOutputs
 
 _ADDRESS = re.compile(r"(http|grpc)(s?)://([^/@]+)/(?:v2/models/)?([\w.-]+)/?")
 _TIMEOUT = 60
+_BAD_IMAGE = re.compile(r"\w+ \d+ is damaged")
 _BAD_INPUT = ("400", "StatusCode.INVALID_ARGUMENT")
 
 
@@ -57,11 +58,9 @@ class TritonRunner:
             result = self._ask("infer", [tensor])
         except InputError as error:
             raise InputError(f"cannot decode {encoded.source}: {error}") from error
-        *outputs, _, size = map(result.as_numpy, SERVED_OUTPUTS)
-        height, width = size[0].tolist()
-        return Prepared(tuple(outputs), Placement((height, width), (height, width), 0, 0, (1, 1), (0, 0)))
+        return Prepared({name: result.as_numpy(name) for name in served_layouts(self.metadata)}, None)
 
-    def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
+    def submit(self, batch: Sequence[Prepared]) -> Callable[[], Tensors]:
         return lambda: batch[0].payload
 
     @property
@@ -89,7 +88,7 @@ class TritonRunner:
             options |= {"client_timeout": _TIMEOUT} if self._is_grpc else {}
             return getattr(self._own.client, method)(self._model, *arguments, **options)
         except self._api.InferenceServerException as error:
-            if error.status() in _BAD_INPUT and error.message().startswith("image "):
+            if error.status() in _BAD_INPUT and _BAD_IMAGE.match(error.message()):
                 raise InputError(error.message()) from error
             raise DetbakeError(f"{self.description} failed: {error.message()}") from error
         except Exception as error:  # sockets, TLS and the HTTP parser raise unrelated types

@@ -17,7 +17,7 @@ from detbake.export.precision.int8.rounding import RoundedWeights, round_weights
 from detbake.export.precision.int8.scales import Scaling
 from detbake.export.precision.int8.statistics import Statistics
 from detbake.export.precision.simulator import Simulator
-from detbake.models.heads.grid import Decoder
+from detbake.models.heads.decoder import Decoder
 
 _IMAGES_FOR_ERRORS = 64
 """Means settle much sooner than ranges do."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from detbake.export.precision.int8.layout import Layer
 from detbake.export.precision.simulator import Simulator, execute
-from detbake.models.heads.grid import Decoder
+from detbake.models.heads.decoder import Decoder
 
 _CORNER_WEIGHT = 3.0
 """A corner that moves by 1% of its box counts as much as a score that moves by 0.03."""
@@ -55,17 +55,24 @@ def observe(
     with torch.enable_grad(), simulator.exact_arithmetic():
         for pixels in inputs:
             heads = simulator.run(torch.from_numpy(pixels).requires_grad_(), visit)
-            _signed_sum(*decoder.decode_all([head.cpu() for head in heads], pixels.shape[2:]), random).backward()
+            _signed_sum(decoder, [head.cpu() for head in heads], pixels.shape[2:], random).backward()
 
 
-def _signed_sum(boxes: Tensor, scores: Tensor, random: torch.Generator) -> Tensor:
+def _signed_sum(decoder: Decoder, heads: Sequence[Tensor], size: Sequence[int], random: torch.Generator) -> Tensor:
     def signs(like: Tensor) -> Tensor:
         return torch.empty(like.shape).bernoulli_(generator=random).mul_(2).sub_(1)
 
+    candidates = decoder.decode_all(heads, size)
+    boxes, scores = candidates["boxes"], candidates["scores"]
     # The root gives weak scores a say, so that classes which these images hardly show are protected too.
     score_term = ((scores + 1e-3).sqrt() * signs(scores)).sum()
     sides = (boxes[..., 2:] - boxes[..., :2]).detach().clamp(min=4).repeat(1, 1, 2)
     confidence = scores.detach().amax(2, keepdim=True).sqrt()
     is_live = confidence > 0.1
     corners = torch.where(is_live, boxes, 0) / sides
-    return score_term + _CORNER_WEIGHT * (corners * confidence * signs(boxes)).sum()
+    total = score_term + _CORNER_WEIGHT * (corners * confidence * signs(boxes)).sum()
+    for field in decoder.fields:  # a change of one standard deviation in all its values counts as a score of 1
+        values = candidates[field.name].reshape(*scores.shape[:2], -1)
+        weights = confidence * is_live / (values.detach().std().clamp(min=1e-6) * field.size**0.5)
+        total = total + (values * weights * signs(values)).sum()
+    return total

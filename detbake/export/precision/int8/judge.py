@@ -13,15 +13,15 @@ from torch import Tensor
 
 from detbake.core.detections import Detections
 from detbake.core.metadata import Metadata
-from detbake.core.settings import PIXELS
+from detbake.core.tensors import PIXELS
 from detbake.evaluation.metrics.fidelity import FLOOR
+from detbake.export.checks.reference import reference_candidates, reference_detections
 from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.graph.artifact import to_onnx
 from detbake.graph.builder import Builder
 from detbake.graph.session import open_session
 from detbake.images.letterbox import normalise
-from detbake.models.heads.grid import Decoder
-from detbake.plugins.reference import efficient_nms
+from detbake.models.heads.decoder import Decoder
 
 _MOST_SHIFT = 0.5
 """In logits. A larger loss of confidence is damage, which the gates should see."""
@@ -40,13 +40,8 @@ class Network:
         metadata, results = images.metadata, []
         for canvas, at in images.canvases(title):
             heads = self.heads(normalise(canvas[None], metadata.preprocess))
-            boxes, scores = self.decoder.decode_best(
-                heads, canvas.shape[:2], metadata.nms.candidate_cap(), any_size=False
-            )
-            outputs = efficient_nms(
-                boxes.numpy(), scores.numpy(), replace(metadata.nms, conf=FLOOR), metadata.nms.candidate_cap()
-            )
-            results.append(Detections.from_outputs(outputs, 0, at, metadata.class_names))
+            candidates = reference_candidates(self.decoder, heads, canvas.shape[:2], metadata.nms.candidate_cap())
+            results.append(reference_detections(candidates, at, metadata, replace(metadata.nms, conf=FLOOR)))
         return results
 
 
@@ -62,7 +57,9 @@ def confidence_shift(reference: Network, quantized: Network, images: Calibration
         raised = [
             head + probe * (name in decoder.score_heads) for name, head in zip(decoder.head_names, heads, strict=True)
         ]
-        expected, got, higher = (decoder.decode_all(h, size)[1] for h in (reference.heads(pixels), heads, raised))
+        expected, got, higher = (
+            decoder.decode_all(h, size)["scores"] for h in (reference.heads(pixels), heads, raised)
+        )
         matters = expected + got > 0.3  # chosen by both sides alike, or regression to the mean would pass for drift
         lost += float((expected[matters] - got[matters]).sum())
         regained += float((higher[matters] - got[matters]).sum()) / probe

@@ -15,7 +15,7 @@ from detbake.export.precision.int8.calibration import Calibration, Scheme, calib
 from detbake.export.precision.int8.fallback import choose_float_layers
 from detbake.export.precision.int8.judge import Network, confidence_shift, shift_heads
 from detbake.export.precision.int8.layout import count_boundaries, scale_groups
-from detbake.models.heads.grid import Decoder
+from detbake.models.heads.decoder import Decoder
 
 log = logging.getLogger(__name__)
 

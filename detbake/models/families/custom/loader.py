@@ -1,6 +1,7 @@
 """A user's own network, described with the same codings and score rules as the built-in families."""
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,10 @@ from detbake.core.settings import NmsSettings, Preprocess, Size, SizeLike, parse
 from detbake.models.families.custom.slips import refuse_slips
 from detbake.models.heads import scores as rules
 from detbake.models.heads.codings import AnchorBoxes, BoxCoding
-from detbake.models.heads.grid import Decoder, FunctionDecoder, GridDecoder, as_anchors, by_value, unit_anchors
+from detbake.models.heads.decoder import Decoder
+from detbake.models.heads.field_codings import FieldCoding
+from detbake.models.heads.function import FunctionDecoder
+from detbake.models.heads.grid import GridDecoder, as_anchors, by_value, unit_anchors
 from detbake.models.heads.scores import ScoreRule
 from detbake.models.layers.blocks import Wired, from_grey
 from detbake.models.model import NMS_FREE, Model
@@ -42,16 +46,21 @@ class CustomModel:
     scores: ScoreName | ScoreRule = "class"
     anchors: Sequence[Sequence[Sequence[float]]] | None = None
     """For each level, each anchor's width and height in pixels. Without them, lengths are measured in strides."""
-    decode: Callable[..., tuple[Tensor, Tensor]] | None = None
+    decode: Callable[..., Sequence[Tensor]] | None = None
     """Takes the network's tensors, and returns corners [B, N, 4] in input pixels and scores [B, N, classes]."""
     stride: int = 32
     """Both sides of the input must be multiples of this."""
+    fields: Sequence[FieldCoding] = ()
+    """Further results of each detection, such as `Values("depth")`. Their channels or maps follow the classes and the
+    quality, in this order. With `decode`, that function returns them after the scores, as [B, N, ...]."""
 
 
 @torch.no_grad()
 def load(custom: CustomModel) -> Model:
     if (custom.boxes is None) == (custom.decode is None):
         raise InputError("a CustomModel needs either boxes, a coding such as Distances(), or decode, a function")
+    if len({coding.field.name for coding in custom.fields}) < len(custom.fields):
+        raise InputError("two of the CustomModel's fields have the same name")
     size = parse_size(custom.size, custom.stride)
     network = _copy_for_inference(custom.network)
     if _takes_one_channel(network, size):
@@ -68,7 +77,7 @@ def load(custom: CustomModel) -> Model:
     else:
         network, decoder = _described(custom, network, outputs, size)
         nms = NMS_FREE if decoder.score_rule.peaks else NmsSettings()
-    classes = decoder.decode_all(network(torch.zeros(1, 3, *size)), size)[1].shape[2]
+    classes = decoder.decode_all(network(torch.zeros(1, 3, *size)), size)["scores"].shape[2]
     model = Model(network, decoder, classes, custom.preprocess, nms, size, custom.stride)
     refuse_slips(model, has_anchors=custom.anchors is not None)
     return model
@@ -130,14 +139,21 @@ def _own_decoder(custom: CustomModel, outputs: Any) -> FunctionDecoder:
     assert custom.decode is not None
     heads = _tensors(outputs)
     decode = partial(_call, "decode", custom.decode)
-    results = decode(*heads)
-    if not isinstance(results, list | tuple) or [isinstance(result, Tensor) for result in results] != [True, True]:
-        raise InputError("decode must return two tensors: boxes [B, N, 4] and scores [B, N, classes]")
-    boxes, scores = results
-    if scores.ndim != 3 or boxes.shape != (*scores.shape[:2], 4):
-        shapes = f"{list(boxes.shape)} and {list(scores.shape)}"
-        raise InputError(f"decode must return boxes [B, N, 4] and scores [B, N, classes]; got {shapes}")
-    return FunctionDecoder(decode, len(heads))
+    results, fields = decode(*heads), tuple(coding.field for coding in custom.fields)
+    shapes: dict[str, list[Any]] = {"boxes": [4], "scores": ["classes"]} | {
+        field.name: list(field.shape) for field in fields
+    }
+    due = " and ".join(f"{name} [{', '.join(map(str, ['B', 'N', *shape]))}]" for name, shape in shapes.items())
+    if not isinstance(results, list | tuple) or [isinstance(result, Tensor) for result in results] != [True] * len(
+        shapes
+    ):
+        raise InputError(f"decode must return {len(shapes) if fields else 'two'} tensors: {due}")
+    scores = results[1]
+    if scores.ndim != 3 or [list(result.shape) for result in results] != [
+        [*scores.shape[:2], *(scores.shape[2:] if name == "scores" else shape)] for name, shape in shapes.items()
+    ]:
+        raise InputError(f"decode must return {due}; got {' and '.join(str(list(result.shape)) for result in results)}")
+    return FunctionDecoder(decode, len(heads), fields)
 
 
 def _described(custom: CustomModel, network: nn.Module, outputs: Any, size: Size) -> tuple[nn.Module, GridDecoder]:
@@ -153,7 +169,7 @@ def _described(custom: CustomModel, network: nn.Module, outputs: Any, size: Size
     anchors = unit_anchors(strides) if custom.anchors is None else as_anchors(custom.anchors)
     if len(anchors) != len(levels):
         raise InputError(f"the network has {len(levels)} levels, and there are anchors for {len(anchors)}")
-    decoder = GridDecoder(strides, anchors, custom.boxes, rule)
+    decoder = GridDecoder(strides, anchors, custom.boxes, rule, field_codings=tuple(custom.fields))
     picks = [_picks(level, index, decoder) for index, level in enumerate(levels)]
     classes = [len(level[1][1]) // len(own) for level, own in zip(picks, anchors, strict=True)]
     if len(set(classes)) > 1:
@@ -195,16 +211,22 @@ def _stride(side: int, cells: int) -> int:
 
 def _picks(maps: list[Tensor], level: int, decoder: GridDecoder) -> list[tuple[int, Tensor]]:
     """For each of the decoder's maps, which of the level's `maps` holds it, and in which channels."""
-    count, kinds = len(decoder.anchors[level]), len(decoder.map_kinds)
-    box, quality, channels = decoder.coding.values, len(decoder.score_rule.quality), [head.shape[1] for head in maps]
-    if len(maps) == 1 and channels[0] % count == 0 and channels[0] > count * (box + quality):
-        parts = ((0, box), (box + quality, None), (box, box + quality))
-        return [(0, by_value(channels[0], count, *part)) for part in parts[:kinds]]
-    if len(maps) == kinds and channels[1] % count == 0 and channels[::2] == [count * box, count * quality][: kinds - 1]:
+    count, channels = len(decoder.anchors[level]), [head.shape[1] for head in maps]
+    known = {"boxes": decoder.coding.values, "quality": len(decoder.score_rule.quality)}
+    known |= {coding.field.name: coding.values for coding in decoder.field_codings}
+    classes = sum(channels) // count - sum(known.values())
+    widths = known | {"classes": classes}
+    if classes > 0 and channels == [count * sum(widths.values())]:
+        order = ["boxes", "quality", "classes", *(field.name for field in decoder.fields)]
+        ends = dict(zip(order, itertools.accumulate(widths[kind] for kind in order), strict=True))
+        return [(0, by_value(channels[0], count, ends[kind] - widths[kind], ends[kind])) for kind in decoder.map_kinds]
+    if classes > 0 and channels == [count * widths[kind] for kind in decoder.map_kinds]:
         return [(index, by_value(length, count)) for index, length in enumerate(channels)]
+    further = "".join(f", {coding.values} for {coding.field.name}" for coding in decoder.field_codings)
     raise InputError(
-        f"level {level} has maps of {channels} channels. For {count} anchors with {box} box and {quality} quality "
-        f"values each, return one map with all of them and the classes, or a tuple ({', '.join(decoder.map_kinds)})"
+        f"level {level} has maps of {channels} channels. For {count} anchors with {known['boxes']} box and "
+        f"{known['quality']} quality values each{further}, return one map with all of them and the classes, or a tuple "
+        f"({', '.join(decoder.map_kinds)})"
     )
 
 

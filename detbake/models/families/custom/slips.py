@@ -61,13 +61,14 @@ def refuse_slips(model: Model, has_anchors: bool) -> None:
         ones = twos = [torch.zeros_like(head) for head in heads]
     if not isinstance(model.decoder, GridDecoder):
         real, wild, flat = (model.decoder.decode_all(maps, model.size) for maps in (heads, noise, ones))
-        _check_decoded_scores(real[1], wild[1])
-        _check_decoded_boxes(real[0][0], wild[0][0], flat[0][0], model.size)
+        _check_decoded_scores(real["scores"], wild["scores"])
+        _check_decoded_boxes(real["boxes"][0], wild["boxes"][0], flat["boxes"][0], model.size)
         return
     decoder, kinds = model.decoder, len(model.decoder.map_kinds)
     wild_maps = [torch.cat(pair) for pair in zip(noise, opposite, strict=True)]
     for level, anchors in enumerate(decoder.anchors):
-        boxes, *scoring = wild_maps[level * kinds : (level + 1) * kinds]
+        maps = decoder.by_level(wild_maps)[level]
+        boxes, scoring = maps["boxes"], [maps[kind] for kind in ("classes", "quality") if kind in maps]
         for kind, values in zip(("class", "quality"), scoring, strict=False):
             if decoder.score_rule.activation != "none":
                 may_be_logs = kind == "class" and decoder.score_rule.activation == "softmax"

@@ -29,7 +29,8 @@ from detbake.models.formats.onnx.heads import ForeignGraph, OnnxNetwork, with_he
 from detbake.models.formats.onnx.input import infer_input, is_overdriven
 from detbake.models.formats.onnx.tables import are_same_values
 from detbake.models.formats.onnx.tail import Tail
-from detbake.models.heads.grid import FunctionDecoder, GridDecoder
+from detbake.models.heads.function import FunctionDecoder
+from detbake.models.heads.grid import GridDecoder
 from detbake.models.model import LoadedCheckpoint, Model
 from detbake.models.overrides import Overrides
 

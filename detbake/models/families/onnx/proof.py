@@ -17,7 +17,7 @@ from detbake.models.formats.onnx.heads import Pick
 from detbake.models.formats.onnx.selection import CLUSTERS, CROWD, GAINS, Trial, find_selection, selects
 from detbake.models.formats.onnx.tables import BoxLayout, are_same_values, by_cell, name_columns, nearest_boxes
 from detbake.models.formats.onnx.tail import Maps, Tail
-from detbake.models.heads.grid import FunctionDecoder
+from detbake.models.heads.function import FunctionDecoder
 
 _SEEDS = 2
 """An overlap that happens to lie on the IoU threshold may round either way, and spoil one set of trials."""

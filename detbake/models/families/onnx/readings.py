@@ -32,7 +32,8 @@ class Reading:
 
     def decode(self, maps: Maps) -> tuple[Tensor, Tensor]:
         """Corners [1, cells, 4] in input pixels and scores [1, cells, classes]."""
-        return self.model.decoder.decode_all(self.heads(maps), self.model.size)
+        candidates = self.model.decoder.decode_all(self.heads(maps), self.model.size)
+        return candidates["boxes"], candidates["scores"]
 
     def raw(self, maps: Maps) -> list[Tensor]:
         """[cells, values] for each kind of map: boxes, classes and perhaps objectness."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from detbake.core.errors import InputError
 from detbake.core.metadata import Assumption
-from detbake.core.settings import NmsSettings, Preprocess
+from detbake.core.settings import NmsSettings, Preprocess, round_to_stride
 from detbake.models.families.torchvision.settings import (
     MAX_GROWTH,
     PaddedGrid,
@@ -140,7 +140,7 @@ def _with_resizing(model: Model, transform: Any, mean: Sequence[float], std: Seq
     multiple = int(plain(getattr(transform, "size_divisible", 32)))
     if not getattr(transform, "fixed_size", None):
         short, long, stride = int(plain(transform.min_size[-1])), int(plain(transform.max_size)), max(32, multiple)
-        height, width = (-(-side // stride) * stride for side in (min(short, long), long))
+        height, width = round_to_stride((min(short, long), long), stride)
         is_exact = (height, width) == (short, short)
         guesses = (*([] if is_exact else [_canvas_guess(short, long)]), *padding_guess(model.network))
         network = normalising(model.network, mean, std)

@@ -14,9 +14,11 @@ import onnxslim
 import yaml
 
 from detbake.core.errors import InputError
-from detbake.core.settings import MAX_DETECTIONS, PIXELS, NmsSettings
+from detbake.core.settings import MAX_DETECTIONS, NmsSettings
+from detbake.core.tensors import PIXELS
 from detbake.graph.artifact import IR_VERSION, OPSET, find_metadata, parse_onnx
 from detbake.graph.session import cpu_session
+from detbake.graph.walking import stored_tensors
 
 _HALF, _FLOAT = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 _COPIES = ("Cast", "Concat", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -132,7 +134,7 @@ def _listed(tensors: Sequence[gs.Tensor]) -> str:
 
 def _widen(model: onnx.ModelProto) -> None:
     """Make every FP16 tensor FP32, which holds each of its values exactly."""
-    for tensor in onnx.external_data_helper._get_all_tensors(model):
+    for tensor in stored_tensors(model):
         if tensor.data_type == _HALF:
             wide = onnx.numpy_helper.to_array(tensor).astype(np.float32)
             tensor.CopyFrom(onnx.numpy_helper.from_array(wide, tensor.name))

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from detbake.core.errors import InputError
-from detbake.core.settings import PIXELS, Size
+from detbake.core.settings import Size
+from detbake.core.tensors import PIXELS
 from detbake.models.formats.onnx.file import free_batch, in_our_opset, open_graph, run
 from detbake.models.formats.onnx.input import take_color
 from detbake.models.formats.onnx.tail import Tail

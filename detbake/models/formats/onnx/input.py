@@ -7,7 +7,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from detbake.core.metadata import Assumption
-from detbake.core.settings import PIXELS, Preprocess, Size
+from detbake.core.settings import Preprocess, Size
+from detbake.core.tensors import PIXELS
 from detbake.images.letterbox import normalise
 from detbake.images.scenes import make_scene
 from detbake.models.formats.onnx.file import open_graph, run

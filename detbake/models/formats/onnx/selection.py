@@ -117,9 +117,11 @@ def _live(boxes: Tensor, scores: Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 def _detections(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, per_class: int) -> Tensor:
     """[rows, 6], best first: corners, score and class."""
-    every = replace(settings, conf=max(settings.conf, _FLOOR), max_det=MAX_DETECTIONS)
-    count, *columns = efficient_nms(boxes, scores, every, settings.max_candidates or MAX_DETECTIONS)
-    rows = torch.tensor(np.column_stack([column[0] for column in columns])[: count.item()], dtype=torch.float32)
+    cap = settings.max_candidates or MAX_DETECTIONS
+    every = replace(settings, conf=max(settings.conf, _FLOOR), max_det=MAX_DETECTIONS, max_candidates=cap)
+    outputs = efficient_nms({"boxes": boxes, "scores": scores}, every)
+    table = np.column_stack([outputs[name][0] for name in ("det_boxes", "det_scores", "det_classes")])
+    rows = torch.tensor(table[: outputs["num_dets"].item()], dtype=torch.float32)
     ranks = (rows[:, 5:] == rows[:, 5]).tril().sum(1)
     return rows[ranks <= per_class]
 

@@ -13,7 +13,6 @@ class Binding(Protocol):
     """A network at one input shape, with state of its own, so that a CUDA graph of it stays valid."""
 
     outputs: Mapping[str, Layout]
-    """In the order of the ONNX file's outputs."""
 
     def enqueue(self, addresses: Mapping[str, int], stream: int) -> None:
         """Put one run on the stream, reading and writing the tensors at these device addresses."""

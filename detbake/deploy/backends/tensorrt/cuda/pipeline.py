@@ -15,14 +15,14 @@ import numpy as np
 
 from detbake.core.errors import DetbakeError
 from detbake.core.metadata import Metadata
-from detbake.core.settings import INPUT_NAME, Color, Size
+from detbake.core.settings import Color, Size
+from detbake.core.tensors import INPUT_NAME, Tensors
 from detbake.deploy.backends.tensorrt.cuda import resize
 from detbake.deploy.backends.tensorrt.cuda.driver import Buffer, Gpu
 from detbake.deploy.backends.tensorrt.cuda.network import Binding, Network
 from detbake.deploy.backends.tensorrt.cuda.uploads import Upload, Uploader
 from detbake.deploy.runner import Prepared, finish_outputs
 from detbake.images.reading import ImageLike
-from detbake.plugins.reference import NmsOutputs
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class GpuRunner:
             upload = self._uploader.upload(image, color)
         return Prepared(upload, upload.plan.placement)
 
-    def submit(self, batch: Sequence[Prepared]) -> Callable[[], NmsOutputs]:
+    def submit(self, batch: Sequence[Prepared]) -> Callable[[], Tensors]:
         with self._in_use(), self._submitting, self._gpu.current():
             lane = self._lane(len(batch))
             self._gpu.record(self._uploaded, self._uploader.stream)
@@ -89,7 +89,7 @@ class GpuRunner:
             self._quiet.wait_for(lambda: self._users == 0)
         self._free()
 
-    def _wait(self, run: "_Run") -> NmsOutputs:
+    def _wait(self, run: "_Run") -> Tensors:
         with self._in_use(), self._gpu.current():
             outputs = run.finish()
         return finish_outputs(outputs, self.metadata)
@@ -137,14 +137,14 @@ class _Run:
     def __init__(self, gpu: Gpu, slot: "_Slot", uploads: Sequence[Upload]) -> None:
         self._gpu, self._done, self._views, self._uploads = gpu, slot.done, slot.outputs, list(uploads)
         self._lock = threading.Lock()
-        self._outputs: list[np.ndarray] | None = None
+        self._outputs: Tensors | None = None
 
-    def finish(self) -> list[np.ndarray]:
+    def finish(self) -> Tensors:
         """Called by whoever comes first: the owner of the results, or a later batch that needs the slot."""
         with self._lock:
             if self._outputs is None:
                 self._gpu.wait_for_event(self._done)
-                self._outputs = [view[: len(self._uploads)].copy() for view in self._views]
+                self._outputs = {name: view[: len(self._uploads)].copy() for name, view in self._views.items()}
                 self._uploads.clear()
             return self._outputs
 
@@ -155,7 +155,7 @@ class _Slot:
 
     records: Buffer
     results: Buffer
-    outputs: list[np.ndarray]
+    outputs: Tensors
     """Views of `results`."""
     done: Any
     graph: Any = None
@@ -177,8 +177,8 @@ class _Lane:
         for _ in range(GpuRunner.depth):
             records, results = gpu.buffer(4 * batch * resize.record_length(size)), gpu.buffer(total)
             records.host[:] = 0  # all padding
-            layouts = zip(binding.outputs.values(), offsets, strict=True)
-            views = [np.ndarray(shape, dtype, results.host, offset) for (shape, dtype), offset in layouts]
+            layouts = zip(binding.outputs.items(), offsets, strict=True)
+            views = {name: np.ndarray(shape, dtype, results.host, offset) for (name, (shape, dtype)), offset in layouts}
             self._slots.append(_Slot(records, results, views, gpu.event()))
         # The outputs lie in one block, so that one copy brings them all back.
         self._results = self._slots[0].results.device_address
