@@ -41,4 +41,4 @@ def test_no_field_of_version_1_is_lost():
 def test_version_2_opens_whole():
     stored = json.loads((FOLDER / "version2.json").read_text())
     read = json.loads(Metadata.from_json(json.dumps(stored), "version 2").to_json())
-    assert read == stored | {"version": 3, "overrides": {}, "assumptions": [], "reference": None}
+    assert read == stored | {"version": 3, "overrides": {}, "assumptions": [], "reference": None, "fields": []}

@@ -1,7 +1,7 @@
 """`detbake inspect`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
@@ -15,8 +15,10 @@ from detbake.cli.summary import (
 )
 from detbake.cli.terminal import print_fields
 from detbake.core.errors import InputError
-from detbake.core.metadata import REFERENCES, Metadata
 from detbake.core.settings import format_size
+
+if TYPE_CHECKING:
+    from detbake.core.metadata import Metadata
 
 
 def inspect(
@@ -46,7 +48,9 @@ def inspect(
     print_fields({"file": f"{file}, {file.stat().st_size / 2**20:.1f} MiB", **fields})
 
 
-def _artifact_fields(metadata: Metadata) -> dict[str, str]:
+def _artifact_fields(metadata: "Metadata") -> dict[str, str]:
+    from detbake.core.metadata import REFERENCES
+
     checked = {"reference": REFERENCES[metadata.reference]} if metadata.reference else {}
     return describe_artifact(metadata) | checked | describe_assumptions(metadata.assumptions)
 
@@ -54,6 +58,7 @@ def _artifact_fields(metadata: Metadata) -> dict[str, str]:
 def _onnx_fields(path: Path) -> dict[str, str]:
     import onnx
 
+    from detbake.core.metadata import Metadata
     from detbake.graph.artifact import find_metadata, parse_onnx
 
     def describe(values: Any) -> str:

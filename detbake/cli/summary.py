@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from detbake.core.metadata import Assumption, Metadata
 from detbake.core.settings import Preprocess, format_size
 
 if TYPE_CHECKING:
     from detbake.core.detections import Detections
     from detbake.core.fields import Field
+    from detbake.core.metadata import Assumption, Metadata
 
 
 def describe_classes(names: Sequence[str]) -> str:
@@ -26,7 +26,7 @@ def describe_preprocess(rule: Preprocess) -> str:
     return f"{fit}{how}; {rule.color.upper()}, {scaling}{shift}"
 
 
-def describe_assumptions(assumptions: Sequence[Assumption]) -> dict[str, str]:
+def describe_assumptions(assumptions: Sequence["Assumption"]) -> dict[str, str]:
     return {f"guess {number}": guess.describe() for number, guess in enumerate(assumptions, 1)}
 
 
@@ -35,7 +35,7 @@ def describe_fields(fields: Sequence["Field"]) -> dict[str, str]:
     return {"fields": ", ".join(f"{field.name} {list(field.shape)}" for field in fields)} if fields else {}
 
 
-def describe_artifact(metadata: Metadata) -> dict[str, str]:
+def describe_artifact(metadata: "Metadata") -> dict[str, str]:
     size = ("height", "width") if metadata.dynamic_size else metadata.size
     shape = ", ".join(map(str, metadata.input_shape(metadata.batch or "batch", *size)))
     usual = f", {format_size(metadata.size)} unless told" if metadata.dynamic_size else ""

@@ -16,7 +16,7 @@ from detbake.export.targets import target_named
 from detbake.images.letterbox import fit, normalise
 from detbake.images.reading import read_image
 from detbake.models.model import Model
-from detbake.plugins.plugin_form import PLUGIN_NAME, plugin_fields
+from detbake.plugins.plugin_form import PLUGIN_NAME, RANK_THRESHOLD, plugin_fields
 
 _PIXEL_TOLERANCE = 1e-4
 """Of the input's range. Both sides are a subtraction and a multiplication in FP32."""
@@ -80,8 +80,9 @@ def _check_color_order(heads: list[np.ndarray], canvas: np.ndarray, model: Model
 
 def _check_plugin(exported: onnx.ModelProto, metadata: Metadata) -> None:
     """TensorRT goes by the node's fields, which the function that onnxruntime runs does not read."""
+    settings = replace(metadata.nms, conf=RANK_THRESHOLD) if metadata.fields else metadata.nms
     for node in (node for node in exported.graph.node if node.op_type == PLUGIN_NAME):
         fields = {field.name: onnx.helper.get_attribute_value(field) for field in node.attribute}
-        for name, value in plugin_fields(metadata.nms).items():
+        for name, value in plugin_fields(settings).items():
             if not isinstance(value, str) and not np.isclose(found := fields.get(name, np.nan), value):
                 raise StageError("NMS", f"the plugin node has {name} {found:g}, and the metadata {value:g}")

@@ -33,7 +33,7 @@ def test_every_route_gives_the_same(detector, images):
 
 
 @pytest.mark.parametrize(
-    ("picture", "color", "message"),
+    ("image", "color", "message"),
     [
         (np.zeros((9, 9, 3), np.uint8), None, "must state its channel order"),
         (np.zeros((9, 9, 3), np.uint8), "hsv", "one of rgb, bgr"),

@@ -57,5 +57,5 @@ def test_a_planted_fault_is_named_and_the_old_file_stays(fault, options, monkeyp
     output = tmp_path / "model.onnx"
     output.write_bytes(b"the last good export")
     with pytest.raises(CheckError, match=f"{stage} check failed"):
-        export_onnx(output=output, **options)
+        export_onnx(output=output, overwrite=True, **options)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the last good export"]

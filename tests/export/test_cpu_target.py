@@ -38,7 +38,7 @@ def test_selecting_by_score_changes_no_detection(name, options, seeded_model, ex
 
 
 @pytest.mark.parametrize(
-    ("picture", "canvas"), [((100, 400), (64, 256)), ((500, 333), (256, 192)), ((1, 900), (32, 256))]
+    ("image", "canvas"), [((100, 400), (64, 256)), ((500, 333), (256, 192)), ((1, 900), (32, 256))]
 )
 def test_an_image_is_padded_no_more_than_needed(image, canvas, exported):
     pixels = np.resize(make_scene((512, 912), 3).pixels[: image[0], : image[1]], (*image, 3))

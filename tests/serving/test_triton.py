@@ -28,6 +28,7 @@ from detbake.images.sources import list_images
 from tests.support import seeded
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns
+from tests.support.fields import own_model
 from tests.support.images import write_twins
 
 NAMES = ('say "hi"\\', "猫 🐈", "two\nlines")
@@ -54,6 +55,7 @@ def server(exported, tmp_path_factory):
         done = run(
             "package", exported(**options), "--triton", folder, "--backend", "python", "--name", name, "--instances", 1
         )
+    package_triton(exported(own_model()), folder, name="own", backend="python", instances=1)
     ports = {"http": free_port(), "grpc": free_port(), "metrics": free_port()}
     command = [
         sys.executable,
@@ -98,6 +100,14 @@ def test_served_detections_are_the_local_ones(server, exported, shapes):
         frame = np.asarray(Image.open(images[1]))[..., ::-1]
         assert_same(columns(local(frame, "bgr")), columns(served(frame, "bgr")))
         assert len(served(Image.new("RGB", (64, 48), "grey"))) == 0
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_a_made_up_field_is_served(protocol, server, exported, shapes):
+    image = next(shapes.iterdir())
+    local, served = Detector(exported(own_model()))(image), Detector(address(server, "own", protocol))(image)
+    assert len(local) > 5
+    np.testing.assert_allclose(served.fields["ripeness"], local.fields["ripeness"], atol=1e-5)
 
 
 def test_odd_images_give_their_twins_results(server, exported, tmp_path):

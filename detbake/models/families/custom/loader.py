@@ -140,9 +140,8 @@ def _own_decoder(custom: CustomModel, outputs: Any) -> FunctionDecoder:
     heads = _tensors(outputs)
     decode = partial(_call, "decode", custom.decode)
     results, fields = decode(*heads), tuple(coding.field for coding in custom.fields)
-    shapes: dict[str, list[Any]] = {"boxes": [4], "scores": ["classes"]} | {
-        field.name: list(field.shape) for field in fields
-    }
+    shapes: dict[str, list[Any]] = {"boxes": [4], "scores": ["classes"]}
+    shapes |= {field.name: list(field.shape) for field in fields}
     due = " and ".join(f"{name} [{', '.join(map(str, ['B', 'N', *shape]))}]" for name, shape in shapes.items())
     if not isinstance(results, list | tuple) or [isinstance(result, Tensor) for result in results] != [True] * len(
         shapes
