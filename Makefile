@@ -8,13 +8,19 @@ TEST_EXTRAS := dev,rtx
 ON_LINUX := .upstream/tensorrt-10.3.0 .upstream/tensorrt-10.16.1.11 .upstream/tensorrt-11.4.0.106 .upstream/triton .upstream/nvrtc12
 endif
 
-.PHONY: demo test lint gpu
+TEST_NEEDS := $(VENV)/installed-dev .upstream/installed .upstream/opencv4 .upstream/onnxruntime-1.23 $(ON_LINUX)
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test test-slow lint gpu
 
 demo: $(VENV)/installed
 	$(BIN)/detbake demo -o demo-output
 
-test: $(VENV)/installed-dev .upstream/installed .upstream/opencv4 .upstream/onnxruntime-1.23 $(ON_LINUX)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(PYTEST_FLAGS)
+test: $(TEST_NEEDS)
+	$(PYTEST) -m "not slow" $(PYTEST_FLAGS)
+
+test-slow: $(TEST_NEEDS)
+	$(PYTEST) -m slow $(PYTEST_FLAGS)
 
 # Installs nothing, so that it also works in a container or on a Jetson that has its own torch and TensorRT.
 gpu:
