@@ -15,7 +15,7 @@ InputType = Literal["uint8", "float"]
 Color = Literal["rgb", "bgr"]
 Device = Literal["auto", "cpu", "cuda"]
 TargetName = Literal["tensorrt", "cpu"]
-Suppression = Literal["iou", "diou", "matrix", "none"]
+Suppression = Literal["iou", "diou", "matrix", "probiou", "none"]
 Interpolation = Literal["linear", "corners", "cubic", "antialiased", "warp"]
 
 Size = tuple[int, int]
@@ -132,7 +132,8 @@ class NmsSettings:
     """How many of an image's best box-class pairs enter NMS. None leaves it to `candidate_cap`."""
     rule: Suppression = "iou"
     """Besides "iou": "diou" takes (distance of centres / enclosing diagonal) ** (2 * `diou_power`) off each IoU.
-    "matrix" lowers scores instead of dropping boxes. "none" keeps the best pairs as they are."""
+    "matrix" lowers scores instead of dropping boxes. "none" keeps the best pairs as they are. "probiou" is
+    Fast-NMS on the Gaussian overlap of rotated boxes: any better box suppresses, even one that is suppressed itself."""
     diou_power: float = 0.6
     inclusive: bool = False
     """A box includes its last row and column, so its sides count one pixel longer."""
@@ -153,6 +154,7 @@ class NmsSettings:
             "iou": f"IoU {self.iou:g} {scope}",
             "diou": f"DIoU {self.iou:g} {scope}",
             "matrix": f"Matrix NMS {scope}",
+            "probiou": f"ProbIoU {self.iou:g} {scope}",
         }
         return f"conf {self.conf:g}, {rules.get(self.rule, 'no suppression')}, {labels}, at most {self.max_det}"
 

@@ -143,7 +143,7 @@ class GridDecoder:
         return [maps | {"classes": self.score_rule.on_map(maps["classes"])} for maps in self.by_level(heads)]
 
     def _flatten(self, heads: Sequence[Tensor], size: Sequence[int]) -> tuple[list[_Cells], list[Tensor]]:
-        """For each level, its maps as cells, and its priors [cells, 6]."""
+        """For each level, its maps as cells, and its `_priors`."""
         levels: list[_Cells] = []
         priors = []
         for level, maps in enumerate(self._with_peaks(heads)):
@@ -153,19 +153,23 @@ class GridDecoder:
         return levels, priors
 
     def _priors(self, level: int, rows: Tensor, columns: Tensor, grid: Sequence[int], size: Sequence[int]) -> Tensor:
-        """[A * positions, 6]: each cell's point, unit and anchor size, as x, y pairs in pixels."""
+        """[A * positions, 6]: each cell's point, unit and anchor size, as x, y pairs in pixels.
+
+        With field codings there are 10 columns, and the last are the cell's corner and size.
+        """
         step_y, step_x = (
             {"stride": self.strides[level], "floor": side // cells, "even": side / cells}[self.spacing]
             for side, cells in zip(size, grid, strict=True)
         )
         offset, reach = self.coding.frame(level)
         # One sum of terms that broadcast takes far fewer nodes than stacking six columns.
-        x, y, unit_x, unit_y = torch.eye(6)[:4]
-        across, down = x * step_x, y * step_y
-        anchors = torch.nn.functional.pad(torch.tensor(self.anchors[level], dtype=torch.float32), (4, 0))
-        fixed = anchors + (across + down) * offset + (unit_x * step_x + unit_y * step_y) * reach
-        places = columns.float()[..., None] * across + rows.float()[..., None] * down
-        return (fixed[:, None] + places.reshape(-1, 6)).reshape(-1, 6)
+        width = 10 if self.field_codings else 6
+        point, unit, _, corner, step = torch.eye(10)[:, :width].reshape(5, 2, width)
+        (across, down), (wide, high) = point + corner, point * offset + unit * reach + step
+        anchors = torch.nn.functional.pad(torch.tensor(self.anchors[level], dtype=torch.float32), (4, width - 6))
+        fixed = anchors + wide * step_x + high * step_y
+        places = columns.float()[..., None] * (across * step_x) + rows.float()[..., None] * (down * step_y)
+        return (fixed[:, None] + places.reshape(-1, width)).reshape(-1, width)
 
     def _scores(self, cells: _Cells) -> Tensor:
         return self.score_rule(cells["classes"], cells.get("quality"))
@@ -180,14 +184,14 @@ class GridDecoder:
         return self._decode(best, priors[indices], reject_padding(self._scores(best), is_cell), size)
 
     def _decode(self, cells: _Cells, priors: Tensor, scores: Tensor, size: Sequence[int]) -> Candidates:
-        frame = priors.split([2, 2, 2], 2)
-        boxes = self.coding(cells["boxes"], *frame)
+        point, unit, anchor, *cell = priors.split([2] * (5 if self.field_codings else 3), 2)
+        boxes = self.coding(cells["boxes"], point, unit, anchor)
         if self.clip:
             height, width = (torch.ones(1) * side - float(self.clip == "last_pixel") for side in size)
             boxes = torch.minimum(boxes.relu(), torch.cat([width, height, width, height]))
         candidates = {"boxes": boxes, "scores": scores}
         for coding in self.field_codings:
-            candidates |= coding(cells[coding.field.name], boxes, *frame)
+            candidates |= coding(cells[coding.field.name], boxes, cell[0], cell[1], anchor)
         return candidates
 
 

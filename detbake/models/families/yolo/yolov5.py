@@ -1,6 +1,7 @@
 """YOLOv5 and YOLOv7: anchors, squared-sigmoid sizes and objectness."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -26,6 +27,7 @@ from detbake.models.formats.checkpoint import Checkpoint
 from detbake.models.formats.origins import replaced_forward
 from detbake.models.formats.saved import SavedModule
 from detbake.models.heads.codings import AnchorBoxes
+from detbake.models.heads.field_codings import FieldCoding
 from detbake.models.heads.grid import Anchors, GridDecoder, as_anchors
 from detbake.models.heads.scores import CLASS, OBJECTNESS
 from detbake.models.layers.weights import split_yolo_head
@@ -74,11 +76,21 @@ def _by_objectness_alone(classes: int, v7: bool) -> bool:
     return v7 and classes == 1
 
 
-def describe(network: nn.Module, strides: tuple[int, ...], anchors: Anchors, classes: int, v7: bool) -> Model:
+def describe(
+    network: nn.Module,
+    strides: tuple[int, ...],
+    anchors: Anchors,
+    classes: int,
+    v7: bool,
+    fields: Sequence[FieldCoding] = (),
+) -> Model:
+    """The model around a `network` that gives each level's boxes, classes, objectness and `fields`, then prototypes."""
     rule = CLASS if _by_objectness_alone(classes, v7) else OBJECTNESS
     return Model(
         network=network,
-        decoder=GridDecoder(strides, anchors, AnchorBoxes("squared_sigmoid", spread=2.0), rule),
+        decoder=GridDecoder(
+            strides, anchors, AnchorBoxes("squared_sigmoid", spread=2.0), rule, field_codings=tuple(fields)
+        ),
         classes=classes,
         preprocess=Preprocess(restore="nominal"),
         nms=NmsSettings(iou=0.45),

@@ -1,5 +1,6 @@
 """Ultralytics' anchor-free head, in YOLOv3u, v5u, v8, 11 and 26: each side's distance, or a distribution over it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from detbake.models.families.yolo.network import (
 from detbake.models.formats.checkpoint import Checkpoint
 from detbake.models.formats.saved import SavedModule
 from detbake.models.heads.codings import Distances
+from detbake.models.heads.field_codings import FieldCoding, overlap_rule
 from detbake.models.heads.grid import GridDecoder, unit_anchors
 from detbake.models.heads.scores import CLASS
 from detbake.models.layers.yolo_blocks import rebuild
@@ -81,14 +83,21 @@ def load(checkpoint: Checkpoint, nms_free: bool = False) -> Model:
 
 
 def describe(
-    network: nn.Module, strides: tuple[int, ...], bins: tuple[float, ...], classes: int, nms_free: bool
+    network: nn.Module,
+    strides: tuple[int, ...],
+    bins: tuple[float, ...],
+    classes: int,
+    nms_free: bool,
+    fields: Sequence[FieldCoding] = (),
 ) -> Model:
+    """The model around a `network` that gives each level's boxes, classes and `fields`, and then any prototypes."""
+    decoder = GridDecoder(strides, unit_anchors(strides), Distances(0.5, bins), CLASS, field_codings=tuple(fields))
     return Model(
         network=network,
-        decoder=GridDecoder(strides, unit_anchors(strides), Distances(0.5, bins), CLASS),
+        decoder=decoder,
         classes=classes,
         preprocess=Preprocess(),
-        nms=NMS_FREE if nms_free else NmsSettings(iou=0.7),
+        nms=NMS_FREE if nms_free else NmsSettings(iou=0.7, rule=overlap_rule(decoder.fields)),
         size=(640, 640),
         stride=input_multiple(strides),
     )
