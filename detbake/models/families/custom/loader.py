@@ -1,10 +1,11 @@
 """A user's own network, described with the same codings and score rules as the built-in families."""
 
 import copy
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -22,7 +23,7 @@ from detbake.models.heads.function import FunctionDecoder
 from detbake.models.heads.grid import GridDecoder, as_anchors, by_value, unit_anchors
 from detbake.models.heads.scores import ScoreRule
 from detbake.models.layers.blocks import Wired, from_grey
-from detbake.models.model import NMS_FREE, Model
+from detbake.models.model import NMS_FREE, LoadedCheckpoint, Model
 
 ScoreName = Literal["class", "objectness", "centerness", "softmax", "heatmap"]
 
@@ -53,6 +54,15 @@ class CustomModel:
     fields: Sequence[FieldCoding] = ()
     """Further results of each detection, such as `Values("depth")`. Their channels or maps follow the classes and the
     quality, in this order. With `decode`, that function returns them after the scores, as [B, N, ...]."""
+
+
+def load_custom(custom: CustomModel) -> LoadedCheckpoint:
+    """The model, with the name and digest that the metadata records as its origin."""
+    model, digest = load(custom), hashlib.sha256()
+    for tensor in model.network.requires_grad_(False).state_dict().values():
+        digest.update(tensor.numpy().tobytes())
+    model = replace(model, reference="own_code" if custom.decode else "own_network")
+    return LoadedCheckpoint(model, "custom", "a module", (), type(custom.network).__name__, digest.hexdigest())
 
 
 @torch.no_grad()

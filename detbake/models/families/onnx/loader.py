@@ -5,6 +5,7 @@ a decode and NMS settings that are shown to give its final outputs.
 """
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,7 +46,7 @@ _FAMILIES = {
 
 
 @torch.no_grad()
-def load(path: Path, family: str | None, overrides: Overrides) -> LoadedCheckpoint:
+def load(path: Path, family: str | None, overrides: Overrides, images: Sequence[Path] = ()) -> LoadedCheckpoint:
     file = OnnxFile.read(path)
     try:
         return _load(file, family, overrides)
