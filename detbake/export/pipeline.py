@@ -40,6 +40,7 @@ from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.export.precision.lowering import lower_precision
 from detbake.export.targets import target_named
 from detbake.export.tracing import trace_network
+from detbake.images.sources import list_images
 from detbake.labels.names import read_names
 from detbake.models.families.custom.loader import CustomModel
 from detbake.models.formats.hubs import locate
@@ -110,7 +111,8 @@ def export_onnx(
     if output.suffix.lower() != ".onnx":
         raise InputError(f"the output's name must end in .onnx; got {output}")
 
-    loaded = load_checkpoint(checkpoint, family, names, cfg, trust_checkpoint, set)
+    paths = () if calib is None else list_images(Path(calib))
+    loaded = load_checkpoint(checkpoint, family, names, cfg, trust_checkpoint, set, paths)
     model = loaded.model
     given: dict[str, Any] = {
         "conf": None if conf is None else float(conf),
@@ -125,8 +127,7 @@ def export_onnx(
     usual: NmsForm = "static" if settings.rule != "iou" else maker.nms_form
     form = usual if nms == "auto" else nms
     require_room(form, settings, fixed_shapes=TRAITS[target].builds_engines)
-    # A user's own network may have its size built in, so it keeps that unless told otherwise.
-    takes_any_size = dynamic_size or not (model.fixed_size or isinstance(checkpoint, CustomModel))
+    takes_any_size = dynamic_size or not (model.fixed_size or model.may_freeze_size)
     is_tight = maker.pads_minimally and batch == 1 and takes_any_size and model.preprocess.placement != "stretch"
     settled = {"size": size is not None, "padding": is_tight}
     metadata = Metadata(

@@ -1,6 +1,5 @@
 """From a checkpoint's path to a model that is known to run."""
 
-import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,24 +14,15 @@ from torch import nn
 from detbake.core.errors import InputError
 from detbake.core.files import PathLike, file_sha256
 from detbake.core.metadata import Assumption
-from detbake.core.settings import MAX_CLASSES, require_count, round_to_stride
-from detbake.labels.names import ordered_names
-from detbake.models.families import darknet
-from detbake.models.families.custom import loader as custom
+from detbake.core.settings import MAX_CLASSES, require_count
 from detbake.models.families.custom.loader import CustomModel
-from detbake.models.families.onnx import loader as onnx_families
-from detbake.models.families.table import FAMILIES, choose_family
-from detbake.models.formats.checkpoint import Checkpoint, read_checkpoint
-from detbake.models.formats.darknet_cfg import find_cfg
-from detbake.models.formats.hubs import Located, locate
-from detbake.models.formats.pdparams import read_pdparams
-from detbake.models.formats.unpickle import unpickle, unpickle_trusted
+from detbake.models.families.source import Source
+from detbake.models.families.table import family_names, load_source
+from detbake.models.formats.hubs import locate
 from detbake.models.heads.grid import GridDecoder
 from detbake.models.layers.blocks import from_grey
-from detbake.models.model import LoadedCheckpoint, Model, guessed_size
+from detbake.models.model import LoadedCheckpoint, Model
 from detbake.models.overrides import Overrides
-
-_DARKNET, _CUSTOM = "darknet", "custom"
 
 
 def load_checkpoint(
@@ -42,28 +32,42 @@ def load_checkpoint(
     cfg: PathLike | None = None,
     trust: bool = False,
     overrides: Mapping[str, Any] | None = None,
+    images: Sequence[Path] = (),
 ) -> LoadedCheckpoint:
-    """`names` replaces the checkpoint's class names. With neither, each class is named by its number."""
-    given = Overrides(overrides)
+    """Load any source that detbake reads.
+
+    Args:
+        source: A path, a hub address or a `CustomModel`.
+        family: Only where the file cannot tell.
+        names: They replace the checkpoint's class names. With neither, each class is named by its number.
+        cfg: Darknet's cfg or Paddle's config.
+        trust: Whether the checkpoint's own code may run.
+        overrides: The values of `--set`.
+        images: Images like those that the model will see, on which a loader may try its guesses.
+
+    Raises:
+        InputError: The source holds no usable model, or an option does not apply to it.
+    """
+    request = Source(source, family, None, trust, Overrides(overrides), needs_names=names is None, images=images)
     if isinstance(source, CustomModel):
-        return _named(_settled(_load_custom(source), given, family), names)
+        return _named(_settled(load_source(request), request.overrides, family), names)
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"a checkpoint is a path or a detbake.CustomModel; got a {type(source).__name__}. Save a model of a known "
             "family with torch.save(model, path), or describe the heads of any other with detbake.CustomModel"
         )
-    if family not in (None, _DARKNET, *FAMILIES):
-        raise InputError(f"unknown family {family!r}; choose from {', '.join(sorted([_DARKNET, *FAMILIES]))}")
+    if family not in (None, *family_names()):
+        raise InputError(f"unknown family {family!r}; choose from {', '.join(family_names())}")
     located = locate(source)
     path = located.path
     with _blaming(path):
-        loaded = _load_file(located, family, None if cfg is None else locate(cfg).path, trust, names is None, given)
-        loaded = _settled(loaded, given, family)
+        cfg = None if cfg is None else locate(cfg).path
+        loaded = load_source(replace(request, given=path, cfg=cfg, published=located.published))
+        loaded = _settled(loaded, request.overrides, family)
         if loaded.model.graph is None:  # an ONNX import has run already
             _try_out(loaded.model)
-        return _named(
-            replace(loaded, file=path.name, sha256=file_sha256(path)), located.names if names is None else names
-        )
+        loaded = replace(loaded, file=loaded.file or path.name, sha256=loaded.sha256 or file_sha256(path))
+        return _named(loaded, located.names if names is None else names)
 
 
 def _settled(loaded: LoadedCheckpoint, overrides: Overrides, family: str | None) -> LoadedCheckpoint:
@@ -105,44 +109,6 @@ def _blaming(path: Path) -> Iterator[None]:
         raise InputError(f"{path} does not describe a usable model: {error}") from error
 
 
-def _load_file(
-    located: Located, family: str | None, cfg: Path | None, trust: bool, named: bool, overrides: Overrides
-) -> LoadedCheckpoint:
-    path, suffix = located.path, located.path.suffix.lower()
-    if suffix == ".weights" or family == _DARKNET:
-        if family not in (None, _DARKNET):
-            raise InputError(f"it holds a {_DARKNET} model, not {family}; leave out --family")
-        cfg = cfg or find_cfg(path)
-        return LoadedCheckpoint(darknet.load(path, cfg, overrides), _DARKNET, f"with {cfg.name}", ())
-    if suffix == ".pdparams":
-        checkpoint = Checkpoint("the whole file", read_pdparams(path), cfg=cfg)
-    elif cfg is not None:
-        raise InputError("--cfg is for Darknet's .weights and Paddle's .pdparams; this file needs none")
-    elif suffix == ".onnx":
-        return onnx_families.load(path, family, overrides)
-    else:
-        checkpoint = replace(
-            read_checkpoint((unpickle_trusted if trust else unpickle)(path)), published=located.published
-        )
-    checkpoint = replace(checkpoint, overrides=overrides)
-    family = choose_family(checkpoint, family)
-    model = FAMILIES[family].load(checkpoint)
-    if checkpoint.size and guessed_size(model.size) in model.assumptions:
-        guesses = tuple(guess for guess in model.assumptions if guess.key != "size")
-        model = replace(model, size=round_to_stride(checkpoint.size, model.stride), assumptions=guesses)
-    has_names = named and checkpoint.names is not None
-    names = ordered_names(checkpoint.names, "the checkpoint") if has_names else ()
-    return LoadedCheckpoint(model, family, checkpoint.entry, names)
-
-
-def _load_custom(source: CustomModel) -> LoadedCheckpoint:
-    model, digest = custom.load(source), hashlib.sha256()
-    for tensor in model.network.requires_grad_(False).state_dict().values():
-        digest.update(tensor.numpy().tobytes())
-    model = replace(model, reference="own_code" if source.decode else "own_network")
-    return LoadedCheckpoint(model, _CUSTOM, "a module", (), type(source.network).__name__, digest.hexdigest())
-
-
 def _named(loaded: LoadedCheckpoint, given: Sequence[str] | None) -> LoadedCheckpoint:
     model = loaded.model
     require_count("the number of classes", model.classes, MAX_CLASSES)
@@ -167,7 +133,8 @@ def _try_out(model: Model) -> None:
         for name, layer in network.named_modules()
         if isinstance(layer, nn.Conv2d | nn.BatchNorm2d)
     ]
-    heads = network(torch.zeros(1, 3, *(model.size if model.fixed_size else (side, side))))
+    # Only a grid is known to take so small an input: a query detector may have more queries than it has cells.
+    heads = network(torch.zeros(1, 3, *((side, side) if strides and not model.fixed_size else model.size)))
     for hook in hooks:
         hook.remove()
     if isinstance(decoder, GridDecoder) and not model.fixed_size:

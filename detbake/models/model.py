@@ -23,6 +23,8 @@ def guessed_size(size: Size) -> Assumption:
 
 @dataclass(frozen=True)
 class Model:
+    """A network, with all that must happen before and after it."""
+
     network: nn.Module
     """Takes upstream's float32 [B, 3, H, W] input and returns the maps that `decoder.head_names` lists."""
     decoder: Decoder
@@ -44,16 +46,20 @@ class Model:
     """What `network` and `decoder` are, or were shown to equal."""
     channels: int = 3
     """That `network` takes. Loading puts a conversion to grey before a network that takes one."""
+    may_freeze_size: bool = False
+    """Tracing may build the size into `network`, so its graph takes other sizes only if the user asks for that."""
 
     @property
     def grid(self) -> GridDecoder:
-        """The decoder of any model but one with a decode function of the user's."""
+        """The decoder of a model that is known to be a grid."""
         assert isinstance(self.decoder, GridDecoder)
         return self.decoder
 
 
 @dataclass(frozen=True)
 class LoadedCheckpoint:
+    """A model, and where it came from."""
+
     model: Model
     family: str
     weights: str

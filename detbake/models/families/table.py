@@ -1,22 +1,48 @@
-"""The table of families that come as PyTorch or Paddle checkpoints: how each is recognised and loaded."""
+"""The table through which every source is loaded.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+`FORMATS` says how each kind of source is recognised and read. PyTorch and Paddle checkpoints share one reader, and
+`FAMILIES` tells their families apart.
+"""
+
+import hashlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from functools import partial
 
 from detbake.core.errors import InputError
-from detbake.models.families import centernet, fcos_original
+from detbake.core.settings import round_to_stride
+from detbake.labels.names import ordered_names
+from detbake.models.families import centernet, darknet, fcos_original
+from detbake.models.families.custom import loader as custom
+from detbake.models.families.onnx import loader as onnx
 from detbake.models.families.paddle import ppyolo, ppyoloe
+from detbake.models.families.source import Source
 from detbake.models.families.torchvision import retinanet, ssd
 from detbake.models.families.yolo import yolov5, yolov8
 from detbake.models.families.yolo.network import is_ultralytics
 from detbake.models.families.yolox import loader as yolox
-from detbake.models.formats.checkpoint import Checkpoint
-from detbake.models.model import Model
+from detbake.models.formats.checkpoint import Checkpoint, read_checkpoint
+from detbake.models.formats.darknet_cfg import find_cfg
+from detbake.models.formats.pdparams import read_pdparams
+from detbake.models.formats.unpickle import unpickle, unpickle_trusted
+from detbake.models.model import LoadedCheckpoint, Model, guessed_size
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of source."""
+
+    accepts: Callable[[Source], bool]
+    load: Callable[[Source], LoadedCheckpoint]
+    families: Collection[str] = ()
+    """The values of `--family` that it adds."""
+    takes_cfg: bool = False
 
 
 @dataclass(frozen=True)
 class Family:
+    """One family of PyTorch or Paddle checkpoints."""
+
     can_read: Callable[[Checkpoint], bool]
     load: Callable[[Checkpoint], Model]
     is_marked: Callable[[Checkpoint], bool] = lambda checkpoint: True
@@ -50,7 +76,74 @@ FAMILIES = {
 }
 
 
-def choose_family(checkpoint: Checkpoint, requested: str | None) -> str:
+def _load_custom(source: Source) -> LoadedCheckpoint:
+    model, digest = custom.load(source.given), hashlib.sha256()
+    for tensor in model.network.requires_grad_(False).state_dict().values():
+        digest.update(tensor.numpy().tobytes())
+    model = replace(model, reference="own_code" if source.given.decode else "own_network", may_freeze_size=True)
+    return LoadedCheckpoint(model, "custom", "a module", (), type(source.given.network).__name__, digest.hexdigest())
+
+
+def _load_darknet(source: Source) -> LoadedCheckpoint:
+    if source.family not in (None, "darknet"):
+        raise InputError(f"it holds a darknet model, not {source.family}; leave out --family")
+    cfg = source.cfg or find_cfg(source.given)
+    return LoadedCheckpoint(darknet.load(source.given, cfg, source.overrides), "darknet", f"with {cfg.name}", ())
+
+
+def _load_onnx(source: Source) -> LoadedCheckpoint:
+    return onnx.load(source.given, source.family, source.overrides)
+
+
+def _load_paddle(source: Source) -> LoadedCheckpoint:
+    return _load_family(Checkpoint("the whole file", read_pdparams(source.given), cfg=source.cfg), source)
+
+
+def _load_pickle(source: Source) -> LoadedCheckpoint:
+    checkpoint = read_checkpoint((unpickle_trusted if source.trust else unpickle)(source.given))
+    return _load_family(replace(checkpoint, published=source.published), source)
+
+
+FORMATS = (
+    Format(lambda source: isinstance(source.given, custom.CustomModel), _load_custom),
+    Format(lambda s: s.suffix == ".weights" or s.family == "darknet", _load_darknet, ["darknet"], takes_cfg=True),
+    Format(lambda source: source.suffix == ".pdparams", _load_paddle, takes_cfg=True),
+    Format(lambda source: source.suffix == ".onnx", _load_onnx),
+    Format(lambda source: True, _load_pickle, FAMILIES),
+)
+"""The first that accepts a source reads it."""
+
+
+def family_names() -> list[str]:
+    """Every value that `--family` takes."""
+    return sorted({name for entry in FORMATS for name in entry.families})
+
+
+def load_source(source: Source) -> LoadedCheckpoint:
+    """Read `source` with the first format that accepts it.
+
+    Raises:
+        InputError: It holds no model that detbake reads, or an option does not apply to it.
+    """
+    entry = next(entry for entry in FORMATS if entry.accepts(source))
+    if source.cfg is not None and not entry.takes_cfg:
+        raise InputError("--cfg is for Darknet's .weights and Paddle's .pdparams; this file needs none")
+    return entry.load(source)
+
+
+def _load_family(checkpoint: Checkpoint, source: Source) -> LoadedCheckpoint:
+    checkpoint = replace(checkpoint, overrides=source.overrides)
+    family = _choose_family(checkpoint, source.family)
+    model = FAMILIES[family].load(checkpoint)
+    if checkpoint.size and guessed_size(model.size) in model.assumptions:
+        guesses = tuple(guess for guess in model.assumptions if guess.key != "size")
+        model = replace(model, size=round_to_stride(checkpoint.size, model.stride), assumptions=guesses)
+    has_names = source.needs_names and checkpoint.names is not None
+    names = ordered_names(checkpoint.names, "the checkpoint") if has_names else ()
+    return LoadedCheckpoint(model, family, checkpoint.entry, names)
+
+
+def _choose_family(checkpoint: Checkpoint, requested: str | None) -> str:
     if requested in FAMILIES and FAMILIES[requested].can_read(checkpoint):
         return requested
     found = next((name for name, f in FAMILIES.items() if f.can_read(checkpoint) and f.is_marked(checkpoint)), None)
