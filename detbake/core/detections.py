@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from detbake.core.errors import InputError
-from detbake.core.fields import Column, Field, RawField, kind_of
-from detbake.core.geometry import Placement
+from detbake.core.fields import Column, Field, Masks, RawField, kind_of
+from detbake.core.geometry import Placement, boxes_around
 from detbake.core.metadata import Metadata
 from detbake.core.tensors import Tensors
 
@@ -58,6 +58,27 @@ class Detections:
         """The model's further fields by name, each with a row for every box."""
         return {declared.name: column for declared, column in self.columns.items()}
 
+    @property
+    def masks(self) -> Masks | None:
+        """`masks[i]` is a bool [height, width] array, made on demand. None if the model gives no masks."""
+        return self.fields.get("masks")
+
+    @property
+    def keypoints(self) -> np.ndarray | None:
+        """float32 [N, K, 3]: x, y and confidence, which is 1 where the model has none. None without keypoints."""
+        return self.fields.get("keypoints")
+
+    @property
+    def rotated_boxes(self) -> np.ndarray | None:
+        """float32 [N, 5]: centre, width, height, and radians clockwise on the screen. None without rotated boxes."""
+        return self.fields.get("rotated_boxes")
+
+    @property
+    def corners(self) -> np.ndarray | None:
+        """float64 [N, 4, 2]: the corners of the rotated boxes, clockwise. None if the boxes are upright."""
+        outlines = (kind_of(declared).corners(column) for declared, column in self.columns.items())
+        return next((corners for corners in outlines if corners is not None), None)
+
     def above(self, conf: float) -> "Detections":
         """Those that score at least `conf`. As no box suppresses a better one, this equals NMS at that threshold."""
         count = np.count_nonzero(self.scores >= np.float32(conf))
@@ -89,11 +110,14 @@ class Detections:
         columns = {}
         for declared in metadata.fields:
             maps = [outputs[image_map.name][row] for image_map in declared.maps]
-            raw = RawField(outputs[declared.output_name][row, :count], boxes, maps)
+            raw = RawField(declared, outputs[declared.output_name][row, :count], boxes, maps)
             columns[declared] = kind_of(declared).restore(raw, at)
         scores, (height, width) = outputs["det_scores"][row, :count].copy(), at.original
         located = (at.restore(boxes), scores, class_ids, class_names, width, height, source)
-        return cls(*located, truncated=count == metadata.nms.max_det, columns=columns)
+        found = cls(*located, truncated=count == metadata.nms.max_det, columns=columns)
+        if (corners := found.corners) is not None:
+            found.boxes[:] = boxes_around(corners.clip(0, (width, height)))
+        return found
 
     def to_dict(self) -> dict[str, Any]:
         """The record that `predict --jsonl` writes."""

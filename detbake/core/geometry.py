@@ -9,6 +9,8 @@ from detbake.core.settings import Preprocess, Size, round_to_stride
 
 @dataclass(frozen=True)
 class Placement:
+    """Where an image of size `original` lies in the network's input."""
+
     original: Size
     resized: Size
     top: int
@@ -18,14 +20,19 @@ class Placement:
     shift: tuple[float, float]
     """x, y: the image's corner, in network pixels."""
 
+    def to_original(self, points: np.ndarray) -> np.ndarray:
+        """Map [..., 2] x and y from network-input pixels to float64 pixels of the original."""
+        return (points - self.shift) / self.gain
+
     def restore(self, boxes: np.ndarray) -> np.ndarray:
         """Map [N, 4] corners from network-input pixels to float32 pixels of the original, clipped to it."""
         height, width = self.original
-        corners = (boxes.reshape(-1, 2, 2) - self.shift) / self.gain
+        corners = self.to_original(boxes.reshape(-1, 2, 2))
         return corners.clip(0, (width, height)).reshape(-1, 4).astype(np.float32)
 
 
 def place(original: Size, canvas: Size, rule: Preprocess) -> Placement:
+    """Where `rule` puts an image of size `original` in an input of size `canvas`."""
     scale = min(canvas[0] / original[0], canvas[1] / original[1])
     height, width = canvas if rule.placement == "stretch" else (_scaled(side, scale, rule) for side in original)
     share = 0.5 if rule.placement == "center" else 0.0
@@ -62,6 +69,11 @@ def sampling(at: Placement, rule: Preprocess) -> np.ndarray:
         step = original / resized
         start = step * (0.5 - corner) - 0.5
     return np.stack([step, start], axis=1)
+
+
+def boxes_around(points: np.ndarray) -> np.ndarray:
+    """[N, 4] corners of the upright box around each set of [N, M, 2] points."""
+    return np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1)
 
 
 def box_iou(first: np.ndarray, second: np.ndarray, least_side: float = 0) -> np.ndarray:

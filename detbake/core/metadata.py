@@ -79,10 +79,16 @@ class Fidelity:
     """The mean change in the score of a detection that both have."""
     recall: float
     """The share of the reference's detections that stay above the deployed threshold."""
+    field_agreement: dict[str, float] = field(default_factory=dict)
+    """For each further field, from 0 to 100: over the detections that both have, the share whose similarity (mask IoU,
+    OKS, rotated IoU, or 1 - relative error) reaches a threshold, averaged over 0.5 to 0.95 as `agreement` is."""
 
     def describe(self, images: str = "held-out images") -> str:
+        """The figures in one line. `images` is what to call those that they were measured on."""
+        fields = "".join(f"{name} {value:.1f}, " for name, value in self.field_agreement.items())
         return (
-            f"agreement {self.agreement:.1f} +/- {self.agreement_error:.1f}, score drift {self.score_drift:+.3f}, "
+            f"agreement {self.agreement:.1f} +/- {self.agreement_error:.1f}, {fields}"
+            f"score drift {self.score_drift:+.3f}, "
             f"recall {self.recall:.0%} on {self.detections} detections in {self.photos} {images}"
         )
 
@@ -168,7 +174,7 @@ class Metadata:
             require_choice("reference", self.reference, ReferenceKind)
         parse_size(self.size, self.stride)
         for declared in self.fields:
-            kind_of(declared)
+            kind_of(declared).check(declared)
 
     @property
     def traits(self) -> TargetTraits:

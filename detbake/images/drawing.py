@@ -3,6 +3,7 @@
 import colorsys
 import logging
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from itertools import groupby
@@ -12,8 +13,40 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from detbake.core.detections import Detections
+from detbake.core.fields import kind_of
 
 log = logging.getLogger(__name__)
+
+
+_TINT = 110
+"""A mask's opacity, of 255."""
+
+
+@dataclass(frozen=True)
+class _Canvas:
+    """What the kinds of field draw one detection with."""
+
+    image: Image.Image
+    color: tuple[int, ...]
+    width: int
+    """Of a line."""
+
+    def tint(self, crop: np.ndarray, left: int, top: int) -> None:
+        if crop.size:
+            self.image.paste(self.color, (left, top), Image.fromarray(crop * np.uint8(_TINT)))
+
+    def line(self, points: np.ndarray) -> None:
+        ImageDraw.Draw(self.image).line(self._within_reach(points), self.color, self.width, "curve")
+
+    def dot(self, point: np.ndarray, number: int) -> None:
+        (x, y), radius = self._within_reach(point), self.width + 1
+        bounds = (x - radius, y - radius, x + radius, y + radius)
+        ImageDraw.Draw(self.image).ellipse(bounds, _class_color(number + 1), "black", max(1, self.width // 4))
+
+    def _within_reach(self, points: np.ndarray) -> list[float]:
+        """Pillow walks the whole of a line, however far outside the image it ends."""
+        reach = 4 * max(self.image.size)
+        return np.nan_to_num(points).clip(-reach, reach).ravel().tolist()
 
 
 def annotate(pixels: np.ndarray, found: Detections) -> Image.Image:
@@ -22,10 +55,19 @@ def annotate(pixels: np.ndarray, found: Detections) -> Image.Image:
     draw = ImageDraw.Draw(image)
     line = max(2, round(max(image.size) / 400))
     size = 6 * line
+    corners = found.corners
+    canvases = [_Canvas(image, _class_color(class_id), line) for class_id in found.class_ids.tolist()]
+    for declared, column in found.columns.items():  # first, so that no mask covers a label
+        for index in reversed(range(len(found))):
+            kind_of(declared).draw(canvases[index], column, index)
     for index in reversed(range(len(found))):
         left, top, right, bottom = found.boxes[index].tolist()
-        color = _class_color(int(found.class_ids[index]))
-        draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=color, width=line)
+        color = canvases[index].color
+        if corners is None:
+            draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=color, width=line)
+        else:
+            canvases[index].line(np.concatenate([corners[index], corners[index, :2]]))
+            left, top = min(corners[index].tolist(), key=lambda corner: corner[1])
         label = *_runs(" ".join(found.class_names[index].split())), (f" {found.scores[index]:.2f}", _default_font())
         runs = [(text, _font(file, size)) for text, file in label]
         width, height = sum(font.getlength(text) for text, font in runs) + 2 * line, size + 2 * line

@@ -144,5 +144,7 @@ def compare(
 def _field_distances(expected: Detections, found: Detections) -> np.ndarray:
     """[N]: for paired detections, the largest distance in any field that both sides have."""
     shared = (declared for declared in expected.columns if declared in found.columns)
-    distances = (kind_of(each).distances(expected.columns[each], found.columns[each]) for each in shared)
+    distances = (
+        kind_of(each).distances(expected.columns[each], found.columns[each], expected.boxes) for each in shared
+    )
     return np.max([np.zeros(len(expected)), *distances], axis=0)

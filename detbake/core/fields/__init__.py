@@ -2,11 +2,19 @@
 
 from detbake.core.errors import InputError
 from detbake.core.fields.declaration import Field, ImageMap
-from detbake.core.fields.kind import Column, Kind, RawField
+from detbake.core.fields.keypoints import KeypointKind
+from detbake.core.fields.kind import Canvas, Column, Kind, RawField
+from detbake.core.fields.masks import MaskKind, Masks
+from detbake.core.fields.rotated_boxes import RotatedBoxKind
 
-__all__ = ["KINDS", "Column", "Field", "ImageMap", "Kind", "RawField", "kind_of"]
+__all__ = ["KINDS", "Canvas", "Column", "Field", "ImageMap", "Kind", "Masks", "RawField", "kind_of"]
 
-KINDS: dict[str, Kind] = {"values": Kind()}
+KINDS: dict[str, Kind] = {
+    "values": Kind(),
+    "masks": MaskKind(),
+    "keypoints": KeypointKind(),
+    "rotated_boxes": RotatedBoxKind(),
+}
 
 
 def kind_of(field: Field) -> Kind:

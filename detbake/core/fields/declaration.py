@@ -13,6 +13,8 @@ _TAKEN = re.compile(
     r"|source|frame|timestamp|width|height|truncated|track_ids"
 )
 """The names of tensors, and of keys in the results, that every model has."""
+_NAMED_FOR_THEIR_KIND = ("masks", "keypoints", "rotated_boxes")
+"""`Detections` has an attribute for each, so no field of another kind may take the name."""
 _MOST_VALUES = 65_536
 
 
@@ -50,6 +52,8 @@ class Field:
                 raise InputError(f"a field's name is made of lower-case letters, digits and '_'; got {name!r}")
             if _TAKEN.fullmatch(name):
                 raise InputError(f"a field cannot be named {name!r}, which detbake's own results or tensors use")
+        if self.name in _NAMED_FOR_THEIR_KIND and self.kind != self.name:
+            raise InputError(f"a field of the kind {self.kind!r} cannot be named {self.name!r}, which is another kind")
         object.__setattr__(self, "shape", tuple(self.shape))
         if not all(isinstance(n, int) and n > 0 for n in self.shape) or self.size > _MOST_VALUES:
             raise InputError(f"field {self.name} needs a shape of 1 to {_MOST_VALUES} values; got {self.shape}")

@@ -1,0 +1,57 @@
+"""Keypoints: x, y and a confidence for each of a fixed number of points."""
+
+import numpy as np
+
+from detbake.core.errors import InputError
+from detbake.core.fields.declaration import Field
+from detbake.core.fields.kind import Canvas, Kind, RawField
+from detbake.core.geometry import Placement
+
+CONFIDENT = 0.5
+"""A keypoint under this confidence is taken as hidden: it is not drawn, and its position is not compared."""
+COCO_KEYPOINTS = 17
+_COCO_LIMBS = (
+    *((0, 1), (0, 2), (1, 3), (2, 4), (3, 5), (4, 6)),  # the head
+    *((5, 6), (5, 11), (6, 12), (11, 12)),  # the trunk
+    *((5, 7), (7, 9), (6, 8), (8, 10), (11, 13), (13, 15), (12, 14), (14, 16)),  # arms and legs
+)
+_SPREAD = 0.1
+"""Of the root of a box's area: the standard deviation of the OKS by which two models are compared. It is about the
+mean of COCO's, whose areas are those of masks."""
+
+
+class KeypointKind(Kind):
+    """float32 [N, K, 3]: x and y, clipped to the image, and a confidence from 0 to 1."""
+
+    decimals = 3
+
+    def check(self, field: Field) -> None:
+        """Require three values for each point."""
+        if field.shape[1:] != (3,):
+            raise InputError(f"field {field.name} needs the shape (K, 3), for x, y and confidence; got {field.shape}")
+
+    def restore(self, raw: RawField, at: Placement) -> np.ndarray:
+        """Map each point as a box's corner is mapped."""
+        keypoints = raw.rows.copy()
+        keypoints[..., :2] = at.to_original(keypoints[..., :2]).clip(0, at.original[::-1])
+        return keypoints
+
+    def distances(self, expected: np.ndarray, found: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        """1 - OKS with each point weighted by its confidence, or the mean change in confidence if that is larger."""
+        areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1, keepdims=True).clip(min=1)
+        misses = 1 - np.exp(-np.square(found - expected)[..., :2].sum(axis=2) / (2 * _SPREAD**2 * areas))
+        in_position = np.average(misses, axis=1, weights=expected[..., 2].clip(min=1e-6))
+        return np.maximum(in_position, np.abs(found - expected)[..., 2].mean(axis=1))
+
+    def moves(self, expected: np.ndarray, found: np.ndarray) -> np.ndarray:
+        """Those of the points that `expected` is confident of."""
+        return np.abs(found - expected)[..., :2] * (expected[..., 2:] >= CONFIDENT)
+
+    def draw(self, canvas: Canvas, column: np.ndarray, index: int) -> None:
+        """Draw the confident points. Seventeen are taken for COCO's person, and joined by its limbs."""
+        points, is_shown = column[index, :, :2], column[index, :, 2] >= CONFIDENT
+        for limb in _COCO_LIMBS if len(points) == COCO_KEYPOINTS else ():
+            if is_shown[list(limb)].all():
+                canvas.line(points[list(limb)])
+        for number in np.flatnonzero(is_shown).tolist():
+            canvas.dot(points[number], number)
