@@ -1,13 +1,14 @@
 """The same `Detector` in Ray Data's actors. Ray schedules and retries; this process alone writes the results."""
 
 import hashlib
+import importlib
 import json
 import logging
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -118,9 +119,7 @@ def _connected(address: str) -> Iterator[Any]:
 
     local: dict[str, Any] = {"include_dashboard": False, "num_cpus": usable_cores()} if address == LOCAL else {}
     try:
-        # With no dashboard, this process serves only usage statistics, and even with those off it asks the cloud
-        # providers' metadata addresses where it is running. Ray 2.60 and 2.61 have no switch for that.
-        with patch("ray._private.node.Node.start_api_server"):
+        with _without_usage_process():
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise DetbakeError(f"cannot start or reach Ray at {address}: {error}") from error
@@ -132,6 +131,27 @@ def _connected(address: str) -> Iterator[Any]:
         ) from error
     finally:
         ray.shutdown()
+
+
+def _without_usage_process() -> AbstractContextManager[Any]:
+    """Keep Ray from starting its API server, or refuse to start a Ray where that cannot be ensured.
+
+    With no dashboard, that process serves only usage statistics, and even with those off it asks the cloud providers'
+    metadata addresses where it is running. Ray 2.60 and 2.61 have no switch for that.
+    """
+    import ray
+
+    try:
+        node = importlib.import_module("ray._private.node").Node
+        is_known = callable(node.start_api_server) and "start_api_server" in node.start_head_processes.__code__.co_names
+    except (ImportError, AttributeError):
+        is_known = False
+    if not is_known:
+        raise DetbakeError(
+            f"the usage reporting of Ray {ray.__version__} cannot be turned off, so it was not started; "
+            'install a tested version with: pip install "ray[data]>=2.60,<2.62"'
+        )
+    return patch.object(node, "start_api_server")
 
 
 def _run(ray: Any, tasks: list[list[str]], model: _Model, per_gpu: int, needs_gpu: bool) -> Iterator[Any]:

@@ -1,11 +1,13 @@
 """Re-parameterised blocks, as in YOLOv7 and PP-YOLOE: a sum of convolutions of one input is one convolution."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from detbake.export.passes.contract import FP32_WEIGHTS, Condition, graph_pass
 from detbake.export.passes.units import add_conv, geometry_of, has_fixed_weights, keeps_centered, take_over, weights_of
 
 
@@ -17,22 +19,36 @@ class _Branch:
     strides: Any
 
 
-def merge_branches(graph: gs.Graph) -> None:
+def _sums_of_branches(graph: gs.Graph) -> Iterator[tuple[gs.Node, _Branch, _Branch]]:
     for add in [node for node in graph.nodes if node.op == "Add"]:
         first, second = map(_branch, add.inputs)
         if not first or not second or first.source is not second.source:
             continue
-        if (first.strides, first.weights.shape[:2]) != (second.strides, second.weights.shape[:2]):
-            continue
-        half = max(first.weights.shape[2], second.weights.shape[2]) // 2
-        weights = sum(
-            np.pad(w, [(0, 0)] * 2 + [(half - w.shape[2] // 2,) * 2] * 2) for w in (first.weights, second.weights)
-        )
-        geometry = {"strides": first.strides, "pads": [half] * 4}
-        conv = add_conv(
-            graph, f"{add.name}/Conv", first.source, np.asarray(weights), first.bias + second.bias, **geometry
-        )
-        take_over(conv, add.outputs[0])
+        if (first.strides, first.weights.shape[:2]) == (second.strides, second.weights.shape[:2]):
+            yield add, first, second
+
+
+_MERGED = Condition("no sum of two convolutions of one input", lambda graph: (s[0] for s in _sums_of_branches(graph)))
+
+
+@graph_pass(needs=[FP32_WEIGHTS], leaves=[_MERGED])
+def merge_branches(graph: gs.Graph) -> None:
+    """Replace each sum of centred convolutions, batch norms and scalings of one input by a single convolution."""
+    # A merged sum can be a branch of the next one, which shows only once its old nodes are gone.
+    while sums := list(_sums_of_branches(graph)):
+        for add, first, second in sums:
+            _merge(graph, add, first, second)
+        graph.cleanup().toposort()
+
+
+def _merge(graph: gs.Graph, add: gs.Node, first: _Branch, second: _Branch) -> None:
+    half = max(first.weights.shape[2], second.weights.shape[2]) // 2
+    weights = sum(
+        np.pad(w, [(0, 0)] * 2 + [(half - w.shape[2] // 2,) * 2] * 2) for w in (first.weights, second.weights)
+    )
+    geometry = {"strides": first.strides, "pads": [half] * 4}
+    conv = add_conv(graph, f"{add.name}/Conv", first.source, np.asarray(weights), first.bias + second.bias, **geometry)
+    take_over(conv, add.outputs[0])
 
 
 def _branch(tensor: gs.Tensor) -> _Branch | None:

@@ -2,9 +2,18 @@
 
 import onnx_graphsurgeon as gs
 
+from detbake.export.passes.contract import Condition, graph_pass
+from detbake.export.passes.units import has_fixed_weights
 
+
+def _automatic(graph: gs.Graph) -> list[gs.Node]:
+    convs = (node for node in graph.nodes if node.op == "Conv" and "auto_pad" in node.attrs)
+    return [conv for conv in convs if conv.attrs.get("strides", [1, 1]) == [1, 1] and has_fixed_weights(conv)]
+
+
+@graph_pass(leaves=[Condition("no auto_pad on a 2-D convolution of stride 1", _automatic)])
 def make_padding_explicit(graph: gs.Graph) -> None:
-    """A strided convolution of a map whose size varies keeps its `auto_pad`, and so stays as it is."""
+    """Replace `auto_pad` by `pads`, except on a strided convolution of a map whose size varies."""
     for conv in [node for node in graph.nodes if node.op == "Conv" and "auto_pad" in node.attrs]:
         mode, kernel = conv.attrs["auto_pad"], (conv.inputs[1].shape or ())[2:]
         if mode.startswith("SAME"):

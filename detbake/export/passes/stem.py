@@ -1,9 +1,12 @@
 """Folding what comes before the first convolution into its weights."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from detbake.core.settings import Preprocess
+from detbake.export.passes.contract import FP32_WEIGHTS, Condition, graph_pass
 from detbake.export.passes.units import (
     add_conv,
     geometry_of,
@@ -24,22 +27,34 @@ _ARITHMETIC = {
 """What each does to `x * gain + shift`."""
 
 
-def fold_focus(graph: gs.Graph) -> None:
-    """Stacking every 2x2 patch and convolving is one convolution of twice the size and stride."""
+def _focus_convs(graph: gs.Graph) -> Iterator[tuple[gs.Node, gs.Tensor, tuple[tuple[int, ...], ...]]]:
+    """Each convolution of stacked 2x2 patches, with the map that they come from and the order of their corners."""
     for conv in [node for node in graph.nodes if has_fixed_weights(node) and keeps_centered(node)]:
-        concat, geometry = maker_of(conv.inputs[0], "Concat"), geometry_of(conv)
-        if concat is None or concat.attrs["axis"] != 1 or geometry["group"] > 1:
+        concat = maker_of(conv.inputs[0], "Concat")
+        if concat is None or concat.attrs["axis"] != 1 or geometry_of(conv)["group"] > 1:
             continue
         sources, corners = zip(*map(_every_other, concat.inputs), strict=True)
-        if sorted(corners) != [(0, 0), (0, 1), (1, 0), (1, 1)] or any(source is not sources[0] for source in sources):
-            continue
+        if sorted(corners) == [(0, 0), (0, 1), (1, 0), (1, 1)] and all(source is sources[0] for source in sources):
+            yield conv, sources[0], corners
+
+
+_FOLDED = Condition("no convolution of stacked 2x2 patches", lambda graph: (found[0] for found in _focus_convs(graph)))
+_RGB_INPUT = Condition(
+    "an input [B, 3, H, W]", lambda graph: (t for t in graph.inputs[:1] if len(t.shape or ()) != 4 or t.shape[1] != 3)
+)
+
+
+@graph_pass(needs=[FP32_WEIGHTS], leaves=[_FOLDED])
+def fold_focus(graph: gs.Graph) -> None:
+    """Replace stacking every 2x2 patch and convolving by one convolution of twice the size and stride."""
+    for conv, source, corners in _focus_convs(graph):
         weights, bias = weights_of(conv)
         outputs, inputs, height, width = weights.shape
         wide = np.zeros((outputs, inputs // 4, 2 * height, 2 * width), np.float32)
         for (row, column), part in zip(corners, np.split(weights, 4, axis=1), strict=True):
             wide[..., row::2, column::2] = part
-        doubled = {name: [2 * n for n in geometry[name]] for name in ("strides", "pads")}
-        take_over(add_conv(graph, f"{conv.name}.focus", sources[0], wide, bias, **doubled), conv.outputs[0])
+        doubled = {name: [2 * n for n in geometry_of(conv)[name]] for name in ("strides", "pads")}
+        take_over(add_conv(graph, f"{conv.name}.focus", source, wide, bias, **doubled), conv.outputs[0])
 
 
 def _every_other(tensor: gs.Tensor) -> tuple[gs.Tensor, tuple[int, ...]]:
@@ -56,6 +71,7 @@ def _every_other(tensor: gs.Tensor) -> tuple[gs.Tensor, tuple[int, ...]]:
     return tensor, tuple(corner.values())
 
 
+@graph_pass(needs=[FP32_WEIGHTS, _RGB_INPUT], leaves=[FP32_WEIGHTS])
 def fold_normalisation(graph: gs.Graph, rule: Preprocess) -> None:
     """Make the network take RGB from 0 to 255, in place of what `rule` makes of it.
 
