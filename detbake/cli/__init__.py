@@ -52,6 +52,7 @@ def _before_any_command(
 
 
 def main() -> None:
+    """Run the command line, and exit with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name must not crash a terminal that cannot show it
         sys.stdout.reconfigure(errors="backslashreplace")
     with reporting_full_disk():

@@ -44,7 +44,10 @@ def reported(debug: bool) -> Iterator[None]:
 
 @contextmanager
 def reporting_full_disk() -> Iterator[None]:
-    """Standard output and temporary files can fill a disk too. What is still buffered fails only when it is flushed."""
+    """Turn a full disk into one line and an exit status, for standard output and temporary files too.
+
+    Output that is still buffered fails only when it is flushed, so that is done here.
+    """
     try:
         try:
             yield
@@ -90,12 +93,14 @@ def _progress_bars() -> Iterator[None]:
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
+    """Print one aligned line for each name and value."""
     width = max(map(len, fields))
     for name, value in fields.items():
         print(f"{name:{width}}  {value}")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table whose cells are shown as plain text, never as markup."""
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table

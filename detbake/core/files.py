@@ -16,6 +16,11 @@ _CHECKPOINT_STARTS = (b"PK\3\4", b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
 
 
 def open_input(path: Path) -> BinaryIO:
+    """Open a file to read its bytes.
+
+    Raises:
+        InputError: It cannot be opened.
+    """
     try:
         return path.open("rb")
     except OSError as error:
@@ -24,7 +29,11 @@ def open_input(path: Path) -> BinaryIO:
 
 
 def read_input(path: Path, most: int | None = None) -> bytes:
-    """`most` is a limit in bytes."""
+    """Read a file's bytes.
+
+    Raises:
+        InputError: It cannot be read, or is longer than `most` bytes.
+    """
     with open_input(path) as file:
         contents = file.read(-1 if most is None else most + 1)
     if most is not None and len(contents) > most:
@@ -33,7 +42,11 @@ def read_input(path: Path, most: int | None = None) -> bytes:
 
 
 def read_text(path: Path, most: int | None = None) -> str:
-    """UTF-8, with or without a byte-order mark."""
+    """Read a UTF-8 file, with or without a byte-order mark.
+
+    Raises:
+        InputError: It cannot be read, is not UTF-8, or is longer than `most` bytes.
+    """
     try:
         text = read_input(path, most).decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -58,6 +71,7 @@ def refuse_checkpoint(path: Path) -> None:
 
 
 def file_sha256(path: Path) -> str:
+    """The SHA-256 of a file's contents, in hexadecimal. Raises InputError if it cannot be opened."""
     digest = hashlib.sha256()
     with open_input(path) as file:
         while block := file.read(1 << 20):

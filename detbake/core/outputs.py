@@ -152,6 +152,7 @@ def copy_permissions(old: Path, new: Path) -> None:
 
 
 def as_json(value: object, indent: int | None = 2) -> bytes:
+    """`value` as the bytes of a JSON file."""
     return json.dumps(value, indent=indent).encode()
 
 

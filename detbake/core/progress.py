@@ -13,6 +13,13 @@ listener: ContextVar[Listener] = ContextVar("progress listener", default=lambda 
 
 
 def track(items: Iterable[Item], title: str, total: int | None = None) -> Iterator[Item]:
+    """Yield `items`, and report the progress to the current `listener`.
+
+    Args:
+        items: The steps of the work.
+        title: What a progress bar shows.
+        total: The number of items, where they have no length and it is known.
+    """
     report = listener.get()
     total = len(items) if isinstance(items, Sized) else total
     done = 0

@@ -21,6 +21,7 @@ def usable_cores() -> int:
 
 
 def has_nvidia_driver() -> bool:
+    """Whether NVIDIA's driver library can be loaded. There may still be no GPU."""
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:

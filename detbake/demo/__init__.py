@@ -23,6 +23,7 @@ def write_samples(folder: Path, count: int, size: Size = (480, 640), overwrite: 
 
 
 def sample_names(count: int) -> list[str]:
+    """The file names that `write_samples` gives its `count` images."""
     return [f"shapes{seed}.jpg" for seed in range(count)]
 
 

@@ -25,6 +25,11 @@ _TOLERANCES: dict[Precision, tuple[float, float]] = {"fp32": (0.95, 0.01), "fp16
 
 
 def prove(with_cuda_provider: bool) -> Iterator[Finding]:
+    """Export, build and run the demo detectors as far as this machine allows, and yield a finding for each step.
+
+    Args:
+        with_cuda_provider: Also try a demo file on onnxruntime's CUDA provider.
+    """
     with tempfile.TemporaryDirectory(prefix="detbake-") as scratch:
         images = write_samples(Path(scratch, "images"), 24)
         for family, checkpoint in CHECKPOINTS.items():
@@ -54,7 +59,11 @@ def _try_engine(topic: str, onnx: Path, images: Sequence[Path], precision: Preci
 
 
 def compare(expected: Sequence[Detections], found: Sequence[Detections], precision: Precision) -> int:
-    """Return how many detections were compared. Each side must have all that the other is clearly sure of."""
+    """Compare two sides' detections, and return how many were compared.
+
+    Raises:
+        CheckError: One side lacks a detection that the other is clearly sure of.
+    """
     min_iou, slack = _TOLERANCES[precision]
     count = 0
     for first, second in (*zip(expected, found, strict=True), *zip(found, expected, strict=True)):

@@ -1,42 +1,35 @@
 """`Detector`: images in, boxes in their own pixels out."""
 
 import ctypes
-import itertools
 import logging
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Protocol, runtime_checkable
-
-from PIL import Image
 
 from detbake.core.addresses import refuse_address
 from detbake.core.detections import Detections
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import PathLike
 from detbake.core.metadata import Metadata
-from detbake.core.resources import usable_cores
 from detbake.core.served import from_served
 from detbake.core.settings import Color, Device, SizeLike, require_choice, require_count, require_score
 from detbake.core.tensors import Tensors
 from detbake.deploy.artifact_files import is_engine, sidecar_of
+from detbake.deploy.read_ahead import Origin, look_ahead, origin_of, prepare_ahead, require_many
 from detbake.deploy.runner import Prepared, Request, Runner
 from detbake.images.pages import Page
-from detbake.images.reading import Encoded, ImageLike, is_on_gpu
+from detbake.images.reading import ImageLike
 
 log = logging.getLogger(__name__)
 
-_Origin = str | Page | None
-"""The file or page that an image came from, if any."""
-_Item = tuple[_Origin, Prepared]
+_Item = tuple[Origin, Prepared]
 _FEW = 3
 """For so few batches, setting up more workers takes longer than it saves."""
 
@@ -52,11 +45,21 @@ class _Reopenable(Protocol):
 
 
 class Detector:
-    """Runs an exported ONNX file, an engine, or a model that Triton serves at an address. Threads may share one.
+    """Runs an exported ONNX file, an engine, or a model that Triton serves. Threads may share one.
 
-    `conf` and `multi_label` replace the exported settings. `size` and `batch` choose among those that a dynamic
-    artifact takes. `device` "auto" takes CUDA where it works. `threads` limits the cores for inference.
-    `metadata` is the JSON or ONNX file of an engine that trtexec built.
+    Args:
+        artifact: The file's path, or the served model's http:// or grpc:// address.
+        conf: The lowest score to keep, in place of the exported one.
+        multi_label: Whether a box may come out under several classes, in place of the exported setting.
+        size: The input size, among those that a dynamic artifact takes.
+        batch: The images in one run of a stream, among the batches that a dynamic artifact takes.
+        device: For an ONNX file. "auto" takes CUDA where it works.
+        threads: The most cores to use for inference.
+        metadata: The JSON or ONNX file that describes an engine which trtexec built.
+
+    Raises:
+        InputError: The artifact or an option cannot be used.
+        DetbakeError: The runtime that it needs is missing or fails.
     """
 
     files: list[Path]
@@ -85,7 +88,7 @@ class Detector:
 
     @classmethod
     def from_runner(cls, runner: Runner) -> "Detector":
-        """For a runtime of your own."""
+        """A detector around a runtime of your own, which follows the `Runner` protocol."""
         detector = cls.__new__(cls)
         detector._use(runner, None)
         return detector
@@ -98,12 +101,14 @@ class Detector:
 
     @property
     def runner(self) -> Runner:
+        """The runtime that it drives."""
         if self._process != os.getpid():
             self._adopt()
         return self._runner
 
     @property
     def metadata(self) -> Metadata:
+        """The artifact's description, with the NMS settings that are in use."""
         return self._runner.metadata
 
     @property
@@ -130,13 +135,22 @@ class Detector:
         return self._runner.description
 
     def __call__(self, picture: ImageLike, color: Color | None = None) -> Detections:
-        """Detect in a file, a PIL image or a uint8 [H, W, 3] array, which must state its `color` order.
+        """Detect the objects in one image.
 
-        An engine also takes an array that is already on the GPU.
+        Args:
+            picture: A path, a PIL image or a uint8 [H, W, 3] array. For an engine, the array may be on the GPU.
+            color: An array's channel order, which must be stated.
+
+        Returns:
+            The detections, in pixels of the upright original.
+
+        Raises:
+            InputError: The image cannot be read.
+            DetbakeError: The runtime fails, or the detector is closed.
         """
         runner = self._live_runner()
         prepared = runner.prepare(picture, color)
-        return self.collect([(_origin_of(picture), prepared)], runner.submit([prepared])())[0]
+        return self.collect([(origin_of(picture), prepared)], runner.submit([prepared])())[0]
 
     def stream(
         self,
@@ -145,13 +159,23 @@ class Detector:
         on_error: Callable[[InputError], None] | None = None,
         at_rest: bool = False,
     ) -> Generator[Detections, None, None]:
-        """Detect in many images, in order and in bounded memory, while the next files are being decoded.
+        """Detect the objects in many images, in bounded memory, while the next files are being decoded.
 
-        An unreadable image raises after the results before it. With `on_error`, it is reported there and skipped.
-        `at_rest` promises that an iterator's frames are not live and keep their memory, so that several can be taken.
+        Args:
+            pictures: Anything that a single call takes, as a list or an iterator.
+            color: The arrays' channel order.
+            on_error: Is given each unreadable image's error, and the image is then skipped.
+            at_rest: Promises that an iterator's frames are not live and keep their memory, so several can be taken.
+
+        Yields:
+            Each image's detections, in order.
+
+        Raises:
+            InputError: An image cannot be read and there is no `on_error`. The results before it come first.
+            DetbakeError: The runtime fails, or the detector is closed.
         """
-        _require_many(pictures)
-        pictures, is_bulk = _look_ahead(pictures, _FEW * self._live_runner().batch_size)
+        require_many(pictures)
+        pictures, is_bulk = look_ahead(pictures, _FEW * self._live_runner().batch_size)
 
         def current() -> Runner:
             """Looked up for each batch, since assigning a lower `conf` replaces it."""
@@ -170,7 +194,7 @@ class Detector:
                 started, wait = under_way.popleft()
                 yield from self.collect(started, wait())
 
-        with closing(_prepare_ahead(runner, pictures, color, at_rest or isinstance(pictures, Sequence))) as ahead:
+        with closing(prepare_ahead(runner, pictures, color, at_rest or isinstance(pictures, Sequence))) as ahead:
             for origin, prepared in ahead:
                 try:
                     batch.append((origin, prepared()))
@@ -184,6 +208,7 @@ class Detector:
         yield from advance(leave=0)
 
     def close(self) -> None:
+        """Free the session or the GPU's memory. Later calls raise DetbakeError."""
         self._is_closed = True
         if self._process == os.getpid():
             self._runner.close()
@@ -237,7 +262,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def warn_of_truncation(source: str | None, max_det: int) -> None:
-    """For the first result of a run that is `truncated`."""
+    """Log that `source` filled the limit of `max_det` detections. Call it once in a run."""
     log.warning(
         "%s filled the limit of %d detections, so objects may be missing from it and from any other result marked "
         '"truncated"; export the model with a larger --max-det',
@@ -266,56 +291,3 @@ def _open_runner(artifact: str, metadata: Path | None, device: Device, request: 
     if metadata is not None:
         raise InputError(f"--metadata is for engines, whose names end in .engine, .plan or .trt; got {path}")
     return OnnxRunner(path, device, request)
-
-
-def _look_ahead(images: Iterable[ImageLike], few: int) -> tuple[Iterable[ImageLike], bool]:
-    """The same images, and whether they are many and at rest. Frames from an iterator may be live."""
-    if isinstance(images, Sized):
-        return images, len(images) > few
-    rest = iter(images)
-    first = list(itertools.islice(rest, 1))
-    return itertools.chain(first, rest), any(map(_origin_of, first))
-
-
-def _require_many(images: object) -> None:
-    """A path, an array and the like can be iterated too, but not into images."""
-    if isinstance(images, str | os.PathLike):
-        refuse_address(images)
-        raise InputError(f"stream takes many images, such as a list of paths; got the one path {images}")
-    shape = tuple(getattr(images, "shape", ()))
-    is_numeric = getattr(getattr(images, "dtype", None), "kind", "u") in "buif"  # an array may also hold paths
-    if is_numeric and (len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)):
-        raise InputError(
-            f"stream takes many images, such as a list or an [N, H, W, 3] array; got one array of {list(shape)}. "
-            "For one image, call detector(image, color)"
-        )
-    if isinstance(images, Image.Image | bytes) or not (isinstance(images, Iterable) or hasattr(images, "__getitem__")):
-        raise InputError(f"stream takes many images, such as a list; got one {type(images).__name__}")
-
-
-def _origin_of(image: ImageLike) -> _Origin:
-    if isinstance(image, Page):
-        return image
-    if isinstance(image, Encoded):
-        return image.source
-    return os.fspath(image) if isinstance(image, str | os.PathLike) else None
-
-
-def _prepare_ahead(
-    runner: Runner, images: Iterable[ImageLike], color: Color | None, at_rest: bool
-) -> Generator[tuple[_Origin, Callable[[], Prepared]], None, None]:
-    """Files, and frames that are at rest, are prepared ahead on other threads.
-
-    Any other frame is taken at once: its source may be live, and may reuse its buffer for the next one.
-    """
-    workers = min(max(usable_cores(), runner.depth // 2), 8)
-    waiting: deque[tuple[_Origin, Callable[[], Prepared]]] = deque()
-    with ThreadPoolExecutor(workers, "detbake-decode") as pool:
-        for image in images:
-            origin, prepare = _origin_of(image), partial(runner.prepare, image, color)
-            # A frame on the GPU is ordered after the work of the calling thread's own stream.
-            is_stable = origin is not None or (at_rest and not is_on_gpu(image))
-            waiting.append((origin, pool.submit(prepare).result if is_stable else prepare))
-            while len(waiting) > (workers + runner.batch_size if is_stable else 0):
-                yield waiting.popleft()
-        yield from waiting

@@ -33,6 +33,8 @@ _PACKAGES = re.compile(
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of `doctor`'s report."""
+
     topic: str
     state: Literal["ok", "missing", "not run", "failed"]
     """Only "failed" means that something which is there does not work."""
@@ -40,12 +42,14 @@ class Finding:
 
 
 def package_versions() -> dict[str, str]:
+    """The version of each installed package that bears on detbake, by name."""
     # In reverse, as the first on the path is the one in use: a Jetson's environment also sees the system's packages.
     found = {(package.name or "").lower(): package.version for package in reversed(list(distributions()))}
     return {name: found[name] for name in sorted(found) if _PACKAGES.fullmatch(name)}
 
 
 def describe_machine() -> dict[str, object]:
+    """The CPU, GPU, system and package versions, as a benchmark records them."""
     gpu = find_gpu()
     return {
         "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.machine()),
@@ -57,6 +61,7 @@ def describe_machine() -> dict[str, object]:
 
 
 def examine() -> Iterator[Finding]:
+    """Yield a finding for the driver, the GPU, TensorRT, trtexec and onnxruntime."""
     yield from _gpu()
     yield from _tensorrt()
     try:
@@ -144,6 +149,11 @@ def cuda_provider_remedy(built_for: str | None, driver_cuda: int | None, package
 
 
 def examine_cuda_provider(onnx: Path) -> Finding:
+    """Run an exported file once on onnxruntime's CUDA provider, and say which operators fell back to the CPU.
+
+    Raises:
+        InputError: `onnx` is not a file that detbake exported.
+    """
     model, metadata = read_artifact(onnx)
     images = np.zeros(metadata.input_shape(metadata.batch or 1, *metadata.size), metadata.input_dtype)
     try:

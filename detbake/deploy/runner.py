@@ -14,6 +14,8 @@ from detbake.plugins.reference import efficient_nms
 
 @dataclass(frozen=True)
 class Prepared:
+    """One image that is ready to be submitted."""
+
     payload: Any
     """The image, in whatever form its runner wants it."""
     placement: Placement | None
@@ -21,6 +23,8 @@ class Prepared:
 
 
 class Runner(Protocol):
+    """A runtime that `Detector` drives. It passes outputs by name, and knows nothing of what they mean."""
+
     metadata: Metadata
     batch_size: int
     """The most images that one `submit` takes."""
@@ -40,7 +44,8 @@ class Runner(Protocol):
     def streaming(self) -> "Runner":
         """The runner to use for many images, where throughput matters more than the delay of each."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free the runtime's resources. Later calls raise DetbakeError."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,11 @@ class Request:
 
 
 def input_size(metadata: Metadata, requested: SizeLike | None) -> Size:
-    """The size that images are fitted into. By default it is the exported one, or that an engine is tuned for."""
+    """The size that images are fitted into: by default the exported one, or the one an engine is tuned for.
+
+    Raises:
+        InputError: The artifact cannot take the requested size.
+    """
     profile = metadata.engine.profile if metadata.engine else None
     default = profile.opt[1:] if profile else metadata.size
     size = default if requested is None else parse_size(requested, metadata.stride)
@@ -81,7 +90,11 @@ def input_size(metadata: Metadata, requested: SizeLike | None) -> Size:
 
 
 def batch_size(metadata: Metadata, requested: int | None) -> int:
-    """How many images a stream runs at once. By default an engine's most, and one for a dynamic ONNX file."""
+    """How many images a stream runs at once: by default an engine's largest batch, and one for a dynamic ONNX file.
+
+    Raises:
+        InputError: The artifact cannot take the requested batch.
+    """
     if metadata.engine and not metadata.batch:
         least, most = metadata.engine.profile.min[0], metadata.engine.profile.max[0]
         default, remedy = most, "rebuild with --max-batch"
@@ -95,5 +108,5 @@ def batch_size(metadata: Metadata, requested: int | None) -> int:
 
 
 def finish_outputs(outputs: Tensors, metadata: Metadata) -> Tensors:
-    """The outputs of NMS, which a graph without it gets on the host."""
+    """The outputs of NMS. For a graph without NMS, it is run on the host here."""
     return efficient_nms(outputs, metadata.nms, metadata.fields) if metadata.nms_form == "none" else outputs

@@ -18,6 +18,7 @@ IR_VERSION = 9
 
 
 def to_onnx(graph: gs.Graph, metadata: Metadata | None = None) -> onnx.ModelProto:
+    """Clean up and sort `graph` in place, and return it as a model that holds `metadata`."""
     model = gs.export_onnx(graph.cleanup().toposort(mode="nodes"))  # sorting functions too never ends beside an If
     model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "detbake", __version__
     if metadata is not None:  # graphsurgeon drops metadata, so it goes in last
@@ -41,6 +42,7 @@ def parse_onnx(path: Path, contents: bytes | None = None) -> onnx.ModelProto:
 
 
 def find_metadata(model: onnx.ModelProto) -> str | None:
+    """The JSON text of detbake's metadata, or None for another tool's file."""
     return next((entry.value for entry in model.metadata_props if entry.key == METADATA_KEY), None)
 
 

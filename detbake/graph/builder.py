@@ -14,9 +14,11 @@ class Builder:
         self.graph, self.scope, self._count = graph, scope, 0
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> gs.Variable:
+        """Add a node of the operator `kind` with one output, and return that output."""
         return self.node(kind, inputs, 1, attributes).outputs[0]
 
     def node(self, kind: str, inputs: Any, output_count: int, attributes: dict[str, Any]) -> gs.Node:
+        """Add a node with `output_count` outputs, and return it. Inputs that are not tensors become constants."""
         self._count += 1
         name = f"{self.scope}/{kind}_{self._count}"
         tensors = [_as_tensor(value, f"{name}.in{index}") for index, value in enumerate(inputs)]
@@ -25,6 +27,7 @@ class Builder:
         return self.graph.nodes[-1]
 
     def cast(self, tensor: gs.Tensor, dtype: type) -> gs.Variable:
+        """Add a Cast to a NumPy type, and return its output."""
         result = self.op("Cast", tensor, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
         result.dtype, result.shape = np.dtype(dtype), tensor.shape
         return result

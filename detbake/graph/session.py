@@ -36,7 +36,13 @@ if os.environ["ORT_DISABLE_TELEMETRY"] == "1":  # for a program that started onn
 
 
 def open_session(model: bytes, device: Device, threads: int | None = None) -> tuple[ort.InferenceSession, str]:
-    """The session, and where it runs. "auto" takes CUDA where it works, and says why not where it does not."""
+    """Open a session, and say in words where it runs.
+
+    The `device` "auto" takes CUDA where it works, and gives the reason where it does not.
+
+    Raises:
+        DetbakeError: The `device` is "cuda", and that does not work.
+    """
     name, reason = f"onnxruntime {ort.__version__}", ""
     if device == "cuda" or (device == "auto" and not _traits(model).prefers_cpu):
         try:
@@ -54,6 +60,7 @@ def run_by_name(session: ort.InferenceSession, feed: Mapping[str, np.ndarray]) -
 
 
 def runs_on_cpu(session: ort.InferenceSession) -> bool:
+    """Whether the session has no CUDA provider."""
     return _CUDA not in session.get_providers()
 
 
@@ -123,7 +130,11 @@ def _saturates() -> bool:
 
 
 def cuda_session(model: bytes, profile_prefix: str = "") -> ort.InferenceSession:
-    """Raises RuntimeError, with the reason, where the CUDA provider does not work."""
+    """Open a session on the CUDA provider, which writes a profile if there is a `profile_prefix`.
+
+    Raises:
+        RuntimeError: The provider does not work here. The message gives the reason.
+    """
     if _CUDA not in ort.get_available_providers():
         raise RuntimeError("this onnxruntime was built without CUDA")
     if not has_nvidia_driver():
@@ -143,7 +154,11 @@ def cuda_session(model: bytes, profile_prefix: str = "") -> ort.InferenceSession
 
 
 def cpu_fallbacks(model: bytes, feed: Mapping[str, np.ndarray]) -> Counter[str]:
-    """The operators that the CUDA provider leaves to the CPU, from the profile of one run."""
+    """Count the operators that the CUDA provider leaves to the CPU, from the profile of one run.
+
+    Raises:
+        RuntimeError: The provider does not work here.
+    """
     with tempfile.TemporaryDirectory(prefix="detbake-") as folder:
         session = cuda_session(model, str(Path(folder, "profile")))
         try:
@@ -154,6 +169,7 @@ def cpu_fallbacks(model: bytes, feed: Mapping[str, np.ndarray]) -> Counter[str]:
 
 
 def nodes_on_cpu(profile: Path) -> Counter[str]:
+    """How many nodes of each operator ran on the CPU, from a session's profile."""
     details = (event.get("args", {}) for event in json.loads(profile.read_bytes()))
     return Counter(detail["op_name"] for detail in details if detail.get("provider") == _CPU)
 

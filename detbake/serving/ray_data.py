@@ -54,7 +54,24 @@ def predict_with_ray(
     metadata: Path | None,
     **options: Any,
 ) -> tuple[int, list[str]]:
-    """`options` are the Detector's. Returns how many images there are, and what is wrong with each unreadable one."""
+    """Detect in every image of `sources` on Ray, skipping those that the `ledger` already has.
+
+    Args:
+        artifact: An ONNX file or an engine.
+        sources: Files, folders, or addresses such as s3://bucket/folder.
+        ledger: Where the results go.
+        address: A cluster's address, or "local".
+        per_gpu: How many actors share one GPU.
+        metadata: The JSON or ONNX file of an engine that trtexec built.
+        options: The options of each actor's `Detector`.
+
+    Returns:
+        The number of images, and what is wrong with each unreadable one.
+
+    Raises:
+        InputError: The artifact, a source or the ledger cannot be used.
+        DetbakeError: Ray cannot be started or reached, or the job fails.
+    """
     images = list(dict.fromkeys(image for source in sources for image in _list(source)))
     ledger.check([artifact, metadata or sidecar_of(artifact), *map(Path, images)])
     if is_engine(artifact):

@@ -25,33 +25,35 @@ ACTIVATIONS = frozenset(
 
 
 def has_fixed_weights(node: gs.Node) -> bool:
-    """A 2-D convolution whose weights and bias are constants, and whose padding is explicit."""
+    """Whether `node` is a 2-D convolution whose weights and bias are constants."""
     are_fixed = all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:])
     return node.op == "Conv" and are_fixed and len(node.inputs[1].shape) == 4 and "auto_pad" not in node.attrs
 
 
 def is_variable(tensor: gs.Tensor) -> bool:
+    """Whether a tensor is computed at run time, and is neither a constant nor an omitted input."""
     return isinstance(tensor, gs.Variable) and not tensor.is_empty()
 
 
 def maker_of(tensor: gs.Tensor, op: str) -> gs.Node | None:
+    """The node that computes `tensor`, if its operator is `op`."""
     return next((node for node in tensor.inputs if node.op == op), None)
 
 
 def weights_of(conv: gs.Node) -> tuple[np.ndarray, np.ndarray]:
-    """Its weights, and its bias or zeros."""
+    """A convolution's weights, and its bias or zeros."""
     weights = conv.inputs[1].values
     return weights, conv.inputs[2].values if len(conv.inputs) > 2 else np.zeros(len(weights), weights.dtype)
 
 
 def geometry_of(conv: gs.Node) -> dict[str, Any]:
-    """Its attributes, none left to a default."""
+    """A convolution's strides, dilations, pads and group, with none left to a default."""
     usual = {"strides": [1, 1], "dilations": [1, 1], "pads": [0, 0, 0, 0], "group": 1}
     return {name: conv.attrs.get(name, default) for name, default in usual.items()}
 
 
 def keeps_centered(conv: gs.Node) -> bool:
-    """Whether its kernel is square, odd and dense, and padded by half of it."""
+    """Whether a convolution's kernel is square, odd and dense, and padded by half its size."""
     height, width = conv.inputs[1].shape[2:]
     geometry = geometry_of(conv)
     return (
@@ -65,6 +67,7 @@ def keeps_centered(conv: gs.Node) -> bool:
 def add_conv(
     graph: gs.Graph, name: str, source: gs.Tensor, weights: np.ndarray, bias: np.ndarray, **geometry: Any
 ) -> gs.Node:
+    """Add an FP32 convolution of `source`, with the attributes in `geometry`, and return its node."""
     constants = [
         gs.Constant(f"{name}.{n}", np.ascontiguousarray(v, np.float32)) for n, v in (("W", weights), ("B", bias))
     ]
@@ -84,12 +87,15 @@ def take_over(node: gs.Node, tensor: gs.Tensor) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Unit:
+    """A convolution and the activation that follows it."""
+
     conv: gs.Node
     activation: list[gs.Node]
     """Nodes that treat every value alike, and whose inner results nothing else reads."""
 
     @property
     def output(self) -> gs.Tensor:
+        """The tensor after the activation."""
         return (self.activation or [self.conv])[-1].outputs[0]
 
     def activate(self, graph: gs.Graph, conv: gs.Node, suffix: str) -> gs.Node:
@@ -106,7 +112,7 @@ class Unit:
 
 
 def find_units(graph: gs.Graph) -> list[Unit]:
-    """The graph must be sorted."""
+    """Every convolution of a sorted graph that has fixed weights, each with its activation."""
     chains: dict[str, list[gs.Node]] = {}
     owner: dict[str, str] = {}
     for node in graph.nodes:

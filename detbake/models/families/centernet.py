@@ -33,10 +33,12 @@ _ASSUMPTION = Assumption(
 
 
 def is_centernet(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint has CenterNet's heat-map and size heads."""
     return checkpoint.has("hm") and checkpoint.has("wh")
 
 
 def load(checkpoint: Checkpoint, pascal: bool) -> Model:
+    """Rebuild a CenterNet, with Pascal VOC's settings if `pascal`. Raises InputError for another backbone."""
     require_research_code(checkpoint.module, r"(src\.)?(lib\.)?models\.networks(\.\w+)+")
     state = State(checkpoint.tensors)
     if not (state / "deconv_layers" or state / "ida_up"):

@@ -38,6 +38,7 @@ class Description:
 
     @classmethod
     def read(cls, cfg: Path) -> "Description":
+        """Parse a cfg and build its layers without weights. Raises InputError for what is not read."""
         net, *sections = read_cfg(cfg)
         image = Shape(net.whole("channels", 3), net.whole("height", least=1), net.whole("width", least=1))
         if image.channels not in (1, 3) or max(image.height, image.width) > MAX_SIDE:
@@ -45,7 +46,7 @@ class Description:
         return cls(net, image, build_layers(sections, image))
 
     def tensor_shapes(self) -> dict[str, torch.Size]:
-        """In the order of the weights file."""
+        """The shape of every tensor, in the order of the weights file."""
         modules = enumerate(layer.module for layer in self.layers)
         return {
             f"{n}.{name}": module.state_dict()[name].shape for n, module in modules for name in stored_tensors(module)
@@ -53,6 +54,7 @@ class Description:
 
 
 def load(weights: Path, cfg: Path, overrides: Overrides) -> Model:
+    """Rebuild a network from its cfg and weights. Raises InputError if they do not fit each other."""
     description = Description.read(cfg)
     image, layers = description.image, description.layers
     heads = [layer for layer in layers if layer.section.kind in HEADS]

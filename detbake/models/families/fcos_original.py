@@ -39,11 +39,16 @@ _IMPROVED = Assumption("family", "the improved box coding, which deformable laye
 
 
 def is_original_fcos(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint has the head of FCOS as its authors released it."""
     return checkpoint.has("rpn.head.centerness")
 
 
 def is_improved(checkpoint: Checkpoint) -> bool:
-    """Only the improved configs have deformable layers. The rest come in two kinds, each as common as the other."""
+    """Whether this is one of the improved configs, which are the only ones with deformable layers.
+
+    Raises:
+        InputError: It has none, so it could as well be either kind.
+    """
     if not any(".offset." in name for name in checkpoint.tensors):
         raise InputError(
             "it holds the original FCOS, whose files do not record how boxes are coded. Give --family fcos-improved "
@@ -53,6 +58,7 @@ def is_improved(checkpoint: Checkpoint) -> bool:
 
 
 def load(checkpoint: Checkpoint, improved: bool) -> Model:
+    """Rebuild the original FCOS, or its `improved` variant. Raises InputError for another backbone."""
     if not checkpoint.has("backbone.body.stem"):
         raise InputError(
             "it holds the original FCOS on neither ResNet nor ResNeXt; describe it with detbake.CustomModel"

@@ -17,15 +17,19 @@ Number = TypeVar("Number", int, float)
 
 @dataclass(frozen=True)
 class Section:
+    """One `[kind]` block of a cfg, with its options as text."""
+
     kind: str
     place: str
     """The file and line, for errors."""
     options: dict[str, str] = field(default_factory=dict)
 
     def error(self, problem: str) -> InputError:
+        """An error that names this section's file and line."""
         return InputError(f"{self.place}, [{self.kind}]: {problem}")
 
     def numbers(self, key: str, kind: Callable[[str], Number], default: list[Number] | None = None) -> list[Number]:
+        """An option's comma-separated values. Raises InputError if they are not numbers, or are missing."""
         if key not in self.options:
             if default is None:
                 raise self.error(f"{key} is missing")
@@ -39,6 +43,7 @@ class Section:
         raise self.error(f"{key}={self.options[key]} is not {'whole ' * (kind is int)}numbers")
 
     def whole(self, key: str, default: int | None = None, least: int = 0) -> int:
+        """An option's one whole number. Raises InputError if it is missing or under `least`."""
         value, *more = self.numbers(key, int, None if default is None else [default])
         if more or value < least:
             raise self.error(f"{key} must be one number of at least {least}")
@@ -46,7 +51,11 @@ class Section:
 
 
 def read_cfg(path: Path) -> list[Section]:
-    """The first section is [net], and each later one a layer."""
+    """Parse a cfg. The first section is [net], and each later one a layer.
+
+    Raises:
+        InputError: The file cannot be read, or is not a cfg.
+    """
     sections: list[Section] = []
     for number, raw in enumerate(read_text(path, MAX_CONFIG_BYTES).splitlines(), 1):
         line = "".join(re.split("[#;]", raw)[0].split())
@@ -65,7 +74,11 @@ def read_cfg(path: Path) -> list[Section]:
 
 
 def find_cfg(weights: Path) -> Path:
-    """Training names its snapshots NAME_best, NAME_last, NAME_final or NAME_4000, after NAME.cfg."""
+    """The cfg beside `weights`. Training names its snapshots NAME_best, NAME_last or NAME_4000, after NAME.cfg.
+
+    Raises:
+        InputError: There is none.
+    """
     stems = (weights.stem, re.sub(r"_(best|last|final|ema|\d+)$", "", weights.stem))
     for stem in stems:
         if (cfg := weights.with_name(f"{stem}.cfg")).is_file():

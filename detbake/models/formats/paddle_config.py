@@ -29,14 +29,14 @@ _Loader.add_multi_constructor("!", lambda loader, tag, node: None)  # tags name 
 
 
 class PaddleConfig:
-    """With no file, every setting takes its default."""
+    """The settings in a config file. With no file, every setting takes its default."""
 
     def __init__(self, path: Path | None) -> None:
         self.path, self._files = path, 0
         self._settings = self._read(path) if path else {}
 
     def get(self, place: str, default: Any) -> Any:
-        """`place` is such as "YOLOv3Head.anchors"."""
+        """The value at a dotted `place`, such as "YOLOv3Head.anchors", or `default`."""
         value: Any = self._settings
         for key in place.split("."):
             if not isinstance(value, dict) or key not in value:
@@ -45,15 +45,17 @@ class PaddleConfig:
         return value
 
     def size(self, default: int) -> Size:
+        """The input size of the test reader, or a square of `default`."""
         sides = (self._transform("Resize") or {}).get("target_size", default)
         return (sides, sides) if isinstance(sides, int) else (sides[0], sides[1])
 
     def guesses(self, default_side: int, normalisation: Assumption) -> tuple[Assumption, ...]:
-        """Of the size and the `normalisation`, where the config does not give them."""
+        """The assumptions about the size and the `normalisation`, where the config does not give them."""
         size = [] if self._transform("Resize") else [guessed_size((default_side, default_side))]
         return (*size, *([] if self._scaling() is not None else [normalisation]))
 
     def preprocess(self, default: Preprocess) -> Preprocess:
+        """`default` as the test reader changes it. Raises InputError for a transform that is not read."""
         for step in self.get("TestReader.sample_transforms", []):
             if unknown := step.keys() - _TRANSFORMS:
                 raise InputError(f"{self.path} has the transform {min(unknown)} in its TestReader, which is not read")
@@ -72,7 +74,11 @@ class PaddleConfig:
         )
 
     def suppression(self, place: str, stock: NmsSettings) -> NmsSettings:
-        """The NMS at `place`, or `stock` if the config has none. Missing keys take PaddleDetection's defaults."""
+        """The NMS at `place`, or `stock` if the config has none. Missing keys take PaddleDetection's defaults.
+
+        Raises:
+            InputError: It is a kind of NMS that is not read.
+        """
         section = self.get(place, None)
         if not isinstance(section, dict):
             return stock
@@ -106,6 +112,7 @@ class PaddleConfig:
             raise InputError(f"{self.path} sets {place} to {self.get(place, None)}, and only {value} is reproduced")
 
     def activation(self, section: str, default: str) -> Callable[[], nn.Module]:
+        """The activation that a section names. Raises InputError for one that is not known."""
         name = self.get(f"{section}.act", default)
         # Paddle's leaky_relu has another slope than the detectors' own "leaky".
         known = ACTIVATION_ALIASES.get(name, name) if name in ("swish", "leaky") else name

@@ -63,7 +63,11 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_pdparams(path: Path) -> dict[str, Tensor]:
-    """The tensors, with the statistics of batch norms under torch's names."""
+    """Read the tensors, with the statistics of batch norms under torch's names.
+
+    Raises:
+        InputError: The file is not a pickled dict of arrays.
+    """
     with open_input(path) as file:
         try:
             tensors = {}

@@ -38,6 +38,8 @@ _ONLY_VALUES: dict[str, dict[str, tuple[float, ...]]] = {
 
 @dataclass(frozen=True)
 class Shape:
+    """The extent of one image's feature map."""
+
     channels: int
     height: int
     width: int
@@ -45,6 +47,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class Layer:
+    """A section's module, with the earlier layers that feed it."""
+
     section: Section
     module: nn.Module
     sources: list[int]
@@ -53,6 +57,7 @@ class Layer:
 
 
 def build_layers(sections: list[Section], image: Shape) -> list[Layer]:
+    """Build each section for an `image` of that shape. Raises InputError for a layer or option that is not read."""
     layers: list[Layer] = []
     for index, section in enumerate(sections):
         if section.kind not in _BUILDERS:

@@ -62,4 +62,5 @@ class StandardDeformableConvs(TorchFunctionMode):
 
 
 def is_torchvision_operator(func: Callable[..., Any]) -> bool:
+    """Whether `func` is torchvision's deformable convolution."""
     return getattr(func, "_qualified_op_name", None) == "torchvision::deform_conv2d"

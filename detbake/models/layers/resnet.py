@@ -10,7 +10,7 @@ from detbake.models.layers.state import State
 
 
 def residual(steps: Sequence[nn.Module], shortcut: nn.Module | None) -> nn.Module:
-    """`steps` are normalised convolutions, with a ReLU between each two and one after the sum."""
+    """A residual block. `steps` are normalised convolutions, with a ReLU between each two and after the sum."""
     body = nn.Sequential(*(layer for step in steps for layer in (nn.ReLU(), step)))[1:]
     return Wired(lambda m, x: (m.body(x) + m.shortcut(x)).relu(), body=body, shortcut=shortcut or nn.Identity())
 
@@ -37,6 +37,7 @@ def block(state: State, stride: int, shortcut: nn.Module | None, strides_first: 
 
 
 def conv_or_deformable(state: State, stride: int = 1, bias: bool = False, square: bool = False) -> nn.Module:
+    """The convolution that `state` holds, which is deformable if it has offsets beside it."""
     if state / "offset":
         return (state / "conv").deformable(state / "offset", stride, bias, square)
     return state.conv(stride, bias, square=square)

@@ -35,11 +35,11 @@ class State:
         return [self / index for index in range(0, max(1, count_members(self.tensors, self.path)), step)]
 
     def shape(self, rank: int = 4) -> tuple[int, ...]:
-        """Of this layer's weight."""
+        """The shape of this layer's weight, which must have `rank` axes."""
         return tuple(shape_of(self.tensors, f"{self.path}.weight", rank))
 
     def values(self) -> list[float]:
-        """This very tensor."""
+        """Take the tensor that has exactly this name. Raises InputError if there is none."""
         if self.path not in self.tensors:
             raise InputError(f"tensor {self.path} is missing")
         self.discard()
@@ -53,6 +53,7 @@ class State:
         return self._load(nn.Conv2d(inputs * groups, outputs or stored, *geometry, device="meta"))  # type: ignore[misc]
 
     def deformable(self, offsets: "State", stride: int = 1, bias: bool = False, square: bool = False) -> nn.Module:
+        """A modulated deformable convolution with these weights, and with those of `offsets` for its offsets."""
         conv = self.conv(stride, bias, square=square)
         return DeformableConv(offsets.conv(stride, bias=True, outputs=3 * conv.kernel_size[0] ** 2), conv)
 
@@ -64,10 +65,12 @@ class State:
         return self._load(nn.ConvTranspose2d(inputs, outputs * groups, *geometry, device="meta"))  # type: ignore[misc]
 
     def norm(self) -> nn.BatchNorm2d:
+        """A batch norm with these tensors."""
         # torch refuses an epsilon of zero, which frozen norms may have.
         return self._load(nn.BatchNorm2d(self.shape(1)[0], max(self.eps, 1e-30), device="meta"))
 
     def group_norm(self) -> nn.Module:
+        """A norm of 32 groups with these tensors."""
         return self._load(nn.GroupNorm(32, self.shape(1)[0], device="meta"))
 
     def discard(self) -> None:
@@ -76,6 +79,7 @@ class State:
             del self._unused[name]
 
     def require_all_used(self) -> None:
+        """Raise InputError if the checkpoint holds a tensor that no layer has taken."""
         require_none(list(self._unused), "belongs to no known layer")
 
     def _load(self, layer: Layer) -> Layer:

@@ -16,7 +16,11 @@ YOLO_PARTS = ((0, 4), (5, None), (4, 5))
 
 
 def shape_of(tensors: Mapping[str, Tensor], name: str, rank: int = 4) -> torch.Size:
-    """For tensors whose shapes tell the architecture."""
+    """The shape of a tensor that tells the architecture.
+
+    Raises:
+        InputError: It is missing, or has another rank.
+    """
     if name not in tensors:
         raise InputError(f"tensor {name} is missing")
     if tensors[name].ndim != rank:
@@ -31,13 +35,18 @@ def count_members(tensors: Mapping[str, Tensor], container: str) -> int:
 
 
 def require_none(names: Sequence[str], fault: str) -> None:
+    """Raise InputError, naming the first of the tensors and their `fault`, if there are any `names`."""
     if names:
         more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
         raise InputError(f"tensor {names[0]} {fault}{more}")
 
 
 def load_strictly(module: nn.Module, tensors: Mapping[str, Tensor], prefix: str = "") -> None:
-    """Give FP32 `tensors` to a module, which may have been built on the meta device. `prefix` is for errors."""
+    """Give FP32 `tensors` to a module, which may have been built on the meta device.
+
+    Raises:
+        InputError: A tensor is missing, left over, misshapen or not finite. Its name follows `prefix`.
+    """
     expected = {name: value for name, value in module.state_dict().items() if not name.endswith(_NOT_NEEDED)}
     missing = [name for name in expected if name not in tensors]
     unused = [name for name in tensors if name not in expected and not name.endswith(_NOT_NEEDED)]
@@ -63,10 +72,12 @@ def take_channels(conv: nn.Conv2d, anchors: int, start: int = 0, stop: int | Non
 
 
 def split_yolo_head(conv: nn.Conv2d, anchors: int) -> list[nn.Conv2d]:
+    """Separate convolutions for the boxes, classes and objectness of a YOLO head."""
     return [take_channels(conv, anchors, *part) for part in YOLO_PARTS]
 
 
 def select_channels(conv: nn.Conv2d, order: Tensor) -> nn.Conv2d:
+    """A copy of `conv` that gives only the output channels in `order`."""
     assert conv.bias is not None
     part = copy.deepcopy(conv)
     part.weight, part.bias = (nn.Parameter(values.detach()[order]) for values in (conv.weight, conv.bias))

@@ -27,6 +27,13 @@ _MOST_WORKERS = 8
 
 
 class OnnxRunner:
+    """A `Runner` for an exported ONNX file.
+
+    Raises:
+        InputError: The file is not an export, or cannot serve the `request`.
+        DetbakeError: `device` is "cuda", and that does not work.
+    """
+
     depth = 1
 
     def __init__(self, path: Path, device: Device, request: Request) -> None:
@@ -69,15 +76,20 @@ class OnnxRunner:
         self._model = model.SerializeToString()
 
     def prepare(self, image: ImageLike, color: Color | None) -> Prepared:
+        """Decode and letterbox one image."""
         return Prepared(*fit(read_image(image, color), self._fitting))
 
     def submit(self, batch: Sequence[Prepared]) -> Callable[[], Tensors]:
+        """Start a batch on a worker if there are any. Otherwise it runs when its result is asked for."""
         run = partial(self._run, [item.payload for item in batch])
         with self._lock:  # `close` may be shutting the pool down
             return partial(_result, self._pool.submit(run)) if self._pool and self._session else run
 
     def streaming(self) -> "OnnxRunner":
-        """On the CPU, an image for each core is faster than all cores on each: no layer waits for its slowest part."""
+        """A runner that gives each CPU core an image of its own.
+
+        That is faster than all cores on each image, because no layer waits for its slowest thread.
+        """
         cores = self._threads
         workers = min(cores, _MOST_WORKERS) if self.batch_size == 1 else 1  # a batch keeps all cores busy by itself
         with self._lock:
@@ -89,6 +101,7 @@ class OnnxRunner:
         return self._twin or self
 
     def close(self) -> None:
+        """Drop the sessions, and cancel the batches that have not started."""
         with self._lock:
             self._session, self._model = None, b""
         if self._pool:

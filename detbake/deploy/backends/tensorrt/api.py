@@ -38,7 +38,10 @@ INSTALL_HINT = (
 
 
 def installed_module(rtx: bool | None = None) -> str | None:
-    """Of two, the one that `rtx` asks for. By default full TensorRT, as it has the plugin, unless there is no GPU."""
+    """The name of the installed TensorRT module, or None.
+
+    Where both are installed, `rtx` chooses. By default that is full TensorRT, for its plugin, unless there is no GPU.
+    """
     present = [name for name in (_FULL, _RTX) if importlib.util.find_spec(name)]
     if rtx is None:
         rtx = os.environ.get("POLYGRAPHY_USE_TENSORRT_RTX", "0") != "0" or not has_nvidia_driver()
@@ -46,6 +49,7 @@ def installed_module(rtx: bool | None = None) -> str | None:
 
 
 def load_tensorrt(rtx: bool | None = None) -> "TensorRT":
+    """The TensorRT that `installed_module` chooses. Raises DetbakeError if there is none, or it cannot be loaded."""
     if (name := installed_module(rtx)) is None:
         raise DetbakeError(f"no TensorRT is installed; {INSTALL_HINT}")
     return _import(name)
@@ -60,7 +64,7 @@ def _import(name: str) -> "TensorRT":
 
 
 class TensorRT:
-    """One for each process, as TensorRT keeps the first logger that it is given."""
+    """An imported TensorRT. A process has only one, as TensorRT keeps the first logger that it is given."""
 
     def __init__(self, trt: Any) -> None:
         self.trt = trt
@@ -75,6 +79,7 @@ class TensorRT:
         return tensorrt_name(self.is_rtx, self.version)
 
     def has_plugin(self, name: str) -> bool:
+        """Whether version 1 of the named plugin is registered."""
         registry = self.trt.get_plugin_registry()
         # Not `all_creators`, which is None as soon as one creator is of a kind that the bindings do not know.
         return registry.get_creator(name, "1", "") is not None
@@ -82,7 +87,11 @@ class TensorRT:
     def build(
         self, model: bytes, metadata: Metadata, shapes: ShapeProfile, tf32: bool, timing_cache: Path | None
     ) -> bytes:
-        """A strongly typed plan: every precision is the one written in the graph."""
+        """Build a strongly typed plan, in which every precision is the one written in the graph.
+
+        Raises:
+            DetbakeError: TensorRT cannot parse or build the model.
+        """
         from polygraphy import config as polygraphy_config
 
         polygraphy_config.USE_TENSORRT_RTX = self.is_rtx  # read when the backend is imported
@@ -112,7 +121,11 @@ class TensorRT:
         return plan
 
     def parse(self, model: bytes) -> tuple[Any, Any, Any]:
-        """The builder, the network, and the parser that owns the network's weights."""
+        """Parse a model, and return the builder, the network, and the parser that owns the network's weights.
+
+        Raises:
+            DetbakeError: The builder cannot start, or the parser refuses the model.
+        """
         trt = self.trt
         self._errors.clear()
         try:
@@ -129,7 +142,11 @@ class TensorRT:
         return builder, network, parser
 
     def load(self, plan: bytes) -> "LoadedEngine":
-        """Raises InputError if TensorRT refuses the plan itself."""
+        """Deserialise a plan.
+
+        Raises:
+            InputError: TensorRT refuses the plan itself.
+        """
         self._errors.clear()
         self._warnings.clear()
         try:
@@ -182,6 +199,8 @@ class TensorRT:
 
 
 class LoadedEngine:
+    """A deserialised engine, with the layouts of its tensors and the range of its input."""
+
     def __init__(self, tensorrt: TensorRT, runtime: Any, engine: Any) -> None:
         # In this order, so that the engine is destroyed before the runtime that made it.
         self.engine, self._runtime, self.tensorrt = engine, runtime, tensorrt
@@ -197,6 +216,7 @@ class LoadedEngine:
         """The least, the tuned and the largest shape of `images`."""
 
     def bind(self, shape: tuple[int, ...]) -> "EngineBinding":
+        """Make an execution context for one shape of `images`."""
         return EngineBinding(self, shape)
 
 
@@ -226,6 +246,7 @@ class EngineBinding:
         }
 
     def enqueue(self, addresses: Mapping[str, int], stream: int) -> None:
+        """Put one run on the stream, with each tensor at its device address. Raises DetbakeError on a refusal."""
         context = self._context
         is_bound = all(context.set_tensor_address(name, address) for name, address in addresses.items())
         if not (is_bound and context.execute_async_v3(stream)):

@@ -132,6 +132,7 @@ def prepare_command(
 
 
 def installed_release() -> Release:
+    """The TensorRT for Python on this machine. Raises DetbakeError if there is none, or it is too old."""
     tensorrt = load_tensorrt()
     # Release refuses TensorRT 8 first, whose registry cannot be asked this way.
     release = Release(tensorrt.is_rtx, tensorrt.version, has_plugin=False)

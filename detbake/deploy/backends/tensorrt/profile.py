@@ -18,6 +18,8 @@ _DEFAULT_MAX_BATCH = 8
 
 @dataclass(frozen=True)
 class ProfileRequest:
+    """The batches and sizes that the user asked an engine to take. None leaves one to its default."""
+
     opt_batch: int | None = None
     max_batch: int | None = None
     min_size: SizeLike | None = None
@@ -25,6 +27,7 @@ class ProfileRequest:
     max_size: SizeLike | None = None
 
     def resolve(self, metadata: Metadata) -> ShapeProfile:
+        """Fill in the defaults. Raises InputError if the file cannot take the shapes, or they are out of order."""
         batches, sizes = self._batches(metadata), self._sizes(metadata)
         low, best, high = ((batch, *size) for batch, size in zip(batches, sizes, strict=True))
         return ShapeProfile(low, best, high)

@@ -37,6 +37,7 @@ class Release:
 
     @classmethod
     def parse(cls, text: str) -> "Release":
+        """Read the value of `--for`. Raises InputError unless it is "rtx" or a version from 10.3 on."""
         if text.lower() == "rtx":
             return cls(is_rtx=True, version=(), has_plugin=False)
         if not re.fullmatch(r"\d{1,3}(\.\d{1,3}){0,3}", text):
@@ -44,6 +45,7 @@ class Release:
         return cls(is_rtx=False, version=tuple(map(int, text.split("."))), has_plugin=True)
 
     def can_build(self, form: NmsForm) -> bool:
+        """Whether this release can build that form of NMS."""
         # RTX parses NonMaxSuppression but has no implementation of it.
         return {"plugin": self.has_plugin, "onnx": not self.is_rtx}.get(form, True)
 
@@ -56,7 +58,11 @@ def lower(
     settings: NmsSettings,
     shapes: ShapeProfile,
 ) -> tuple[bytes, Metadata]:
-    """The serialised graph for `release`, with the requested form of NMS or, for "auto", one that it can build."""
+    """The serialised graph for `release` and its metadata. With `nms` "auto", it has a form that this can build.
+
+    Raises:
+        InputError: The release cannot build the form that was asked for.
+    """
     form = metadata.nms_form if nms == "auto" else nms
     if not release.can_build(form):
         if nms != "auto":

@@ -19,6 +19,17 @@ from detbake.deploy.runner import Request, batch_size, input_size
 
 
 def open_engine(path: Path, metadata_file: Path | None, request: Request) -> GpuRunner:
+    """Load an engine on the first visible GPU.
+
+    Args:
+        path: The plan.
+        metadata_file: Its JSON or ONNX file, if that does not lie beside it.
+        request: The threshold, size and batch to run with.
+
+    Raises:
+        InputError: The engine is damaged, was built for another TensorRT or GPU, or cannot serve the request.
+        DetbakeError: There is no TensorRT or no GPU.
+    """
     plan, metadata = read_engine(path, metadata_file)
     advice = rebuild_advice(path, metadata)
     metadata, settings = request.settle(metadata)
@@ -98,6 +109,9 @@ def with_engine_shapes(
     """Check that the metadata describes an engine with these `tensors`, and give it the engine's real profile.
 
     An engine from trtexec has no checksum to tie it to its metadata, and its profile is whatever the user chose.
+
+    Raises:
+        InputError: The tensors are not those that the metadata describes.
     """
     found, expected = _describe(tensors), _describe(_expected_tensors(metadata, tensors))
     if found != expected:

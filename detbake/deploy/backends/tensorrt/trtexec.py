@@ -20,11 +20,13 @@ _JETSON_FOLDER = "/usr/src/tensorrt/bin"
 
 
 def find_trtexec() -> str | None:
+    """The path of trtexec or of TensorRT-RTX's build of it, if either is installed."""
     folders = os.pathsep.join([os.environ.get("PATH", ""), _JETSON_FOLDER])
     return shutil.which("trtexec", path=folders) or shutil.which(_RTX_PROGRAM)
 
 
 def require_trtexec() -> tuple[str, Release]:
+    """The program's path and its release. Raises DetbakeError if it is missing or does not say its version."""
     if (program := find_trtexec()) is None:
         raise DetbakeError(
             "trtexec is not on the PATH. It comes with TensorRT's deb, rpm and tar packages and its containers, not "
@@ -42,6 +44,7 @@ def require_trtexec() -> tuple[str, Release]:
 def command(
     release: Release, onnx: Path, engine: Path, metadata: Metadata, shapes: ShapeProfile, tf32: bool
 ) -> list[str]:
+    """The words of the command that builds a strongly typed `engine` from `onnx`, for the range of `shapes`."""
     words = [_RTX_PROGRAM if release.is_rtx else "trtexec", f"--onnx={onnx}", f"--saveEngine={engine}"]
     if not release.is_rtx:  # RTX is always strongly typed
         words.append("--stronglyTyped")
@@ -62,6 +65,7 @@ def build(
     tf32: bool,
     timing_cache: Path | None,
 ) -> bytes:
+    """Build a serialised `model` with `program`, and return the plan. Raises DetbakeError if that fails."""
     with tempfile.TemporaryDirectory(prefix="detbake-") as folder:
         onnx, engine = Path(folder, "model.onnx"), Path(folder, "model.engine")
         onnx.write_bytes(model)

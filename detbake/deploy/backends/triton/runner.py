@@ -23,6 +23,13 @@ _BAD_INPUT = ("400", "StatusCode.INVALID_ARGUMENT")
 
 
 class TritonRunner:
+    """A `Runner` for a pipeline that `detbake package` wrote.
+
+    Raises:
+        InputError: The address names no such pipeline, or the `request` changes what the server fixes.
+        DetbakeError: Triton's client is missing, or the server cannot be reached.
+    """
+
     batch_size = 1
     depth = 8
 
@@ -52,6 +59,11 @@ class TritonRunner:
             )
 
     def prepare(self, image: ImageLike, color: Color | None) -> Prepared:
+        """Send one image, and wait for the server's answer.
+
+        Raises:
+            InputError: The server cannot decode the image.
+        """
         encoded, tensor = encode(image, color), self._api.InferInput(SERVED_INPUT, [1, 1], "BYTES")
         tensor.set_data_from_numpy(np.array([[encoded.data]], object))
         try:
@@ -61,6 +73,7 @@ class TritonRunner:
         return Prepared({name: result.as_numpy(name) for name in served_layouts(self.metadata)}, None)
 
     def submit(self, batch: Sequence[Prepared]) -> Callable[[], Tensors]:
+        """Hand over the answer that `prepare` already has."""
         return lambda: batch[0].payload
 
     @property
@@ -73,9 +86,11 @@ class TritonRunner:
         return TritonRunner(self._address, Request(conf))
 
     def streaming(self) -> "TritonRunner":
+        """The same runner, since a stream already prepares several images at once."""
         return self
 
     def close(self) -> None:
+        """Drop the connections."""
         self._is_closed, self._own = True, threading.local()
 
     def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:

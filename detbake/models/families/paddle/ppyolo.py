@@ -42,10 +42,12 @@ def is_ppyolo(checkpoint: Checkpoint) -> bool:
 
 
 def is_ppyolov2(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint has PP-YOLOv2's path-aggregation neck."""
     return checkpoint.has("backbone.res2") and checkpoint.has("neck.pan_transition")
 
 
 def load(checkpoint: Checkpoint, v2: bool) -> Model:
+    """Rebuild a PP-YOLO or PP-YOLOv2. Raises InputError for a tensor or a config entry that does not fit."""
     state, config = State(checkpoint.tensors), PaddleConfig(checkpoint.cfg)
     outputs = (state / "yolo_head.yolo_output").members()
     levels = len(outputs)

@@ -27,6 +27,7 @@ _PLUS_GUESS = Assumption("family", "PP-YOLOE+'s input from 0 to 1", f"--family p
 
 
 def is_ppyoloe(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint has PP-YOLOE's backbone and head."""
     return checkpoint.has("yolo_head.pred_reg") and checkpoint.has("backbone.stem")
 
 
@@ -37,6 +38,7 @@ def is_plus(checkpoint: Checkpoint) -> bool:
 
 
 def load(checkpoint: Checkpoint, plus: bool) -> Model:
+    """Rebuild a PP-YOLOE or PP-YOLOE+. Raises InputError for a tensor or a config entry that does not fit."""
     state, config = State(checkpoint.tensors), PaddleConfig(checkpoint.cfg)
     body, neck, head = state / "backbone", state / "neck", state / "yolo_head"
     for training_only in (state / "aux_head", head / "anchor_points", head / "stride_tensor"):

@@ -41,14 +41,17 @@ _SAVE_WHOLE = "save the whole model with torch.save(model, path)"
 
 
 def is_retinanet_or_fcos(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint has the classification head that torchvision's RetinaNet and FCOS share."""
     return checkpoint.has("head.classification_head.cls_logits")
 
 
 def has_centerness(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint has FCOS's centre-ness branch."""
     return checkpoint.has("head.regression_head.bbox_ctrness")
 
 
 def load(checkpoint: Checkpoint, fcos: bool) -> Model:
+    """Load a pickled model or a state dict of RetinaNet, or of FCOS. Raises InputError for what does not fit."""
     return (_from_pickle if checkpoint.module else _from_state_dict)(checkpoint, fcos)
 
 
@@ -216,6 +219,7 @@ def _unwrapped(container: State) -> list[State]:
 
 
 def fcos_tower(state: State) -> nn.Module:
+    """The convolutions, group norms and ReLUs before one of FCOS's outputs."""
     layers: list[nn.Module] = []
     for index, member in enumerate(state.members(step=3)):
         layers += [conv_or_deformable(member, bias=True), (state / (3 * index + 1)).group_norm(), nn.ReLU()]

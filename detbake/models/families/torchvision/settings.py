@@ -32,7 +32,7 @@ _STEPS_NOT_COMPARED = {
 
 @dataclass(frozen=True)
 class PaddedGrid(GridDecoder):
-    """For a network that pads its input: torchvision spreads the anchors over the padded size."""
+    """A grid for a network that pads its input, since torchvision spreads the anchors over the padded size."""
 
     padded: Size = (0, 0)
 
@@ -41,7 +41,11 @@ class PaddedGrid(GridDecoder):
 
 
 def pickled_detector(checkpoint: Checkpoint, kind: type, generator: type) -> Any:
-    """The pickled model as real modules. It must be a `kind` of detector, with that anchor `generator`."""
+    """The pickled model as real modules.
+
+    Raises:
+        InputError: It is not that `kind` of detector, or has another anchor `generator`.
+    """
     assert checkpoint.module is not None
     own: Any = own_modules(checkpoint.module)
     if not issubclass(type(own), kind):
@@ -89,6 +93,7 @@ def apply_box_coder(coder: Any, convs: Sequence[nn.Conv2d], weights: Sequence[fl
 
 
 def recorded_normalisation(own: Any) -> tuple[list[float], list[float]]:
+    """The mean and the standard deviation that a pickled model's transform records."""
     mean, std = (
         [float(plain(value)) for value in part] for part in (own.transform.image_mean, own.transform.image_std)
     )
@@ -98,7 +103,11 @@ def recorded_normalisation(own: Any) -> tuple[list[float], list[float]]:
 def guessed_normalisation(
     checkpoint: Checkpoint, mean: Sequence[float], std: Sequence[float], channels: int = 3
 ) -> tuple[Sequence[float], Sequence[float]]:
-    """For a state dict: what the user set, or else the family's defaults."""
+    """The mean and standard deviation for a state dict: what the user set, or else the family's defaults.
+
+    Raises:
+        InputError: They do not suit the model's number of channels.
+    """
     overrides = checkpoint.overrides
     if channels == 1 and not ("mean" in overrides and "std" in overrides):
         raise InputError("it takes one channel, for which torchvision has no default; give --set mean=N --set std=N")
@@ -106,6 +115,7 @@ def guessed_normalisation(
 
 
 def state_dict_guesses(checkpoint: Checkpoint, eps: float | None) -> tuple[Assumption, ...]:
+    """What must be assumed for a state dict, unless it is one that torchvision published."""
     if checkpoint.published:
         return ()
     return (
@@ -133,6 +143,11 @@ def normalising(network: nn.Module, mean: Sequence[float], std: Sequence[float],
 
 
 def checked_if_trusted(model: Model, own: Any, checkpoint: Checkpoint) -> Model:
+    """`model`, after comparing it with the `own` forward pass of a trusted checkpoint.
+
+    Raises:
+        InputError: The two disagree.
+    """
     assert checkpoint.module is not None
     if not checkpoint.module.is_live:
         return model

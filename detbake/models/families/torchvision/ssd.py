@@ -77,14 +77,17 @@ _SSDLITE = _Defaults(
 
 
 def is_ssd(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint has SSD's plain head."""
     return checkpoint.has("head.classification_head.module_list.0.weight")
 
 
 def is_ssdlite(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint has SSDlite's depthwise head."""
     return checkpoint.has("head.classification_head.module_list.0.1.weight")
 
 
 def load(checkpoint: Checkpoint, lite: bool) -> Model:
+    """Load a pickled model or a state dict of SSD, or of SSDlite. Raises InputError for what does not fit."""
     return (_from_pickle if checkpoint.module else _from_state_dict)(checkpoint, _SSDLITE if lite else _SSD)
 
 

@@ -49,6 +49,7 @@ _UNIT_GUESS = Assumption("divisor", "input from 0 to 1, whose scale its first ba
 
 
 def is_yolox(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint has YOLOX's backbone."""
     return any(name.startswith("backbone.backbone.dark2.") for name in checkpoint.tensors)
 
 
@@ -59,6 +60,7 @@ def is_legacy(checkpoint: Checkpoint) -> bool:
 
 
 def load(checkpoint: Checkpoint, legacy: bool) -> Model:
+    """Rebuild a YOLOX, with the normalisation from before 0.1.1 if `legacy`. Raises InputError on a misfit."""
     network, scale, classes = _network(checkpoint)
     saved, side = checkpoint.module, 416 if scale.width <= 24 else 640  # nano and tiny
     model = replace(describe(network, STRIDES, classes, legacy), size=(side, side), channels=scale.channels)
@@ -87,6 +89,7 @@ def load(checkpoint: Checkpoint, legacy: bool) -> Model:
 
 
 def describe(network: nn.Module, strides: tuple[int, ...], classes: int, legacy: bool) -> Model:
+    """A model with YOLOX's decode, preprocessing and NMS around `network`."""
     return Model(
         network=network,
         decoder=GridDecoder(strides, unit_anchors(strides), CenterSize(), OBJECTNESS),

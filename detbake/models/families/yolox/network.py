@@ -15,6 +15,8 @@ EPS = 1e-3
 
 @dataclass(frozen=True)
 class Scale:
+    """The widths and depths that tell YOLOX's sizes apart."""
+
     width: int
     """The stem's channels."""
     depth: int
@@ -24,6 +26,7 @@ class Scale:
     """Of the image."""
 
     def conv3x3(self, inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+        """A 3x3 convolution block, which is depthwise separable in the nano size."""
         if not self.separable:
             return _conv(inputs, outputs, 3, stride)
         return nn.Sequential(OrderedDict(dconv=_conv(inputs, inputs, 3, stride, inputs), pconv=_conv(inputs, outputs)))
@@ -91,6 +94,8 @@ class _Darknet(nn.Module):
 
 
 class Neck(nn.Module):
+    """The backbone, and the path-aggregation network after it."""
+
     def __init__(self, scale: Scale) -> None:
         super().__init__()
         c3, c4, c5 = (scale.width << stage for stage in (2, 3, 4))
@@ -102,6 +107,7 @@ class Neck(nn.Module):
         self.bu_conv1, self.C3_n4 = scale.conv3x3(c4, c4, 2), _CrossStage(scale, c5, c5)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The features of the three levels, finest first."""
         fine, middle, coarse = self.backbone(x)
         coarse = self.lateral_conv0(coarse)
         middle = self.reduce_conv1(self.C3_p4(torch.cat([self.upsample(coarse), middle], 1)))
@@ -111,6 +117,8 @@ class Neck(nn.Module):
 
 
 class Head(nn.Module):
+    """The decoupled head, with separate branches for boxes and classes."""
+
     def __init__(self, scale: Scale, classes: int) -> None:
         super().__init__()
         width, levels = 4 * scale.width, range(len(STRIDES))
@@ -124,6 +132,7 @@ class Head(nn.Module):
         )
 
     def forward(self, features: tuple[Tensor, ...]) -> list[Tensor]:
+        """Each level's box, class and objectness maps."""
         maps = []
         for level, feature in enumerate(features):
             shared = self.stems[level](feature)

@@ -25,13 +25,18 @@ _CAUSES = {
 
 
 def load_bindings() -> Any:
+    """The module of CUDA's driver API. Raises DetbakeError if the driver or NVIDIA's packages are missing."""
     if not has_nvidia_driver():
         raise DetbakeError(NO_DRIVER)
     return import_cuda("cuda.bindings.driver")
 
 
 def import_cuda(module: str) -> Any:
-    """Import one of NVIDIA's CUDA modules, whose own errors name the versions that go together."""
+    """Import one of NVIDIA's CUDA modules.
+
+    Raises:
+        DetbakeError: It is missing or fails. NVIDIA's own message, which names the matching versions, is kept.
+    """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -44,6 +49,8 @@ def import_cuda(module: str) -> Any:
 
 @dataclass(frozen=True)
 class GpuInfo:
+    """What a GPU is, and which CUDA its driver serves."""
+
     name: str
     capability: tuple[int, int]
     memory: int
@@ -53,6 +60,7 @@ class GpuInfo:
 
     @property
     def cuda_major(self) -> int:
+        """The major number of `cuda`."""
         return int(self.cuda.partition(".")[0])
 
     def __str__(self) -> str:
@@ -108,7 +116,7 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Pushed and popped, so that the caller's own choice of device is left as it was."""
+        """Make this GPU's context current in the block. The caller's own choice of device is restored after it."""
         with self._lock:
             if self._context is None:
                 self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
@@ -137,50 +145,60 @@ class Gpu:
         self._call(*self._owned.pop(int(handle)))
 
     def allocate(self, size: int) -> int:
+        """Allocate `size` bytes on the device, and return their address."""
         return int(self._create("cuMemAlloc", "cuMemFree", size))
 
     def buffer(self, size: int) -> Buffer:
+        """Allocate `size` bytes of pinned host memory, and as many on the device."""
         address = int(self._create("cuMemHostAlloc", "cuMemFreeHost", size, 0))
         return Buffer(
             np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)), address, self.allocate(size)
         )
 
     def free(self, buffer: Buffer) -> None:
+        """Free both halves of a buffer before `close` would."""
         self._destroy(buffer.host_address)
         self._destroy(buffer.device_address)
 
     def stream(self) -> Any:
+        """Create a stream that does not wait for the default one."""
         return self._create("cuStreamCreate", "cuStreamDestroy", self._cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
 
     def event(self) -> Any:
+        """Create an event that keeps no time."""
         return self._create("cuEventCreate", "cuEventDestroy", self._cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
 
     def kernel(self, cubin: bytes, name: str) -> Any:
+        """Load a compiled module, and return its function of that name."""
         return self._call(
             "cuModuleGetFunction", self._create("cuModuleLoadData", "cuModuleUnload", cubin), name.encode()
         )
 
     def copy(self, target: int, source: int, size: int, stream: Any) -> None:
-        """Between any two of pinned and device memory."""
+        """Put a copy of `size` bytes on the stream. Either address may be in pinned or in device memory."""
         self._call("cuMemcpyAsync", target, source, size, stream)
 
     def launch(
         self, kernel: Any, grid: Sequence[int], block: Sequence[int], pointers: Sequence[int], stream: Any
     ) -> None:
+        """Put a kernel whose arguments are all device `pointers` on the stream."""
         parameters = (tuple(pointers), (ctypes.c_void_p,) * len(pointers))
         self._call("cuLaunchKernel", kernel, *grid, *block, 0, stream, parameters, 0)
 
     def record(self, event: Any, stream: Any) -> None:
+        """Let `event` complete once the stream's work so far has."""
         self._call("cuEventRecord", event, stream)
 
     def hold_until(self, event: Any, stream: Any) -> None:
-        """Later work on `stream` waits for the event. The host does not."""
+        """Make later work on `stream` wait for the event. The host does not wait."""
         self._call("cuStreamWaitEvent", stream, event, 0)
 
     def wait_for_event(self, event: Any) -> None:
+        """Block the host until the event has completed."""
         self._call("cuEventSynchronize", event)
 
     def wait_for_stream(self, stream: Any) -> None:
+        """Block the host until all work on the stream has completed."""
         self._call("cuStreamSynchronize", stream)
 
     def capture(self, enqueue: Callable[[], None], stream: Any) -> Any:
@@ -201,13 +219,16 @@ class Gpu:
             self._call("cuGraphDestroy", graph)
 
     def replay(self, graph: Any, stream: Any) -> None:
+        """Put a captured graph on the stream."""
         self._call("cuGraphLaunch", graph, stream)
 
     def free_memory(self) -> int:
+        """The device's free memory, in bytes."""
         return int(self._call("cuMemGetInfo")[0])
 
 
 def find_gpu() -> GpuInfo | None:
+    """The first visible GPU, or None if there is no usable one."""
     try:
         return Gpu().info
     except DetbakeError:

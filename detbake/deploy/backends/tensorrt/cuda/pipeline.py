@@ -31,7 +31,7 @@ _ALIGNMENT = 256
 
 
 class GpuRunner:
-    """Takes over `gpu` and `network`, and frees both on `close`.
+    """A `Runner` that resizes, runs and reads back on the GPU. It owns `gpu` and `network`, and frees both.
 
     A batch is padded up to the least of `batch_sizes` that holds it. Each of those costs a set of the network's
     activations, so there are few.
@@ -65,15 +65,18 @@ class GpuRunner:
 
     @property
     def description(self) -> str:
+        """The runtime and the GPU, and whether runs are replayed as a CUDA graph."""
         reason = next((lane.uncapturable for lane in list(self._lanes.values()) if lane.uncapturable), None)
         return f"{self._name}, {f'with plain launches (no CUDA graph: {reason})' if reason else 'as a CUDA graph'}"
 
     def prepare(self, image: ImageLike, color: Color | None) -> Prepared:
+        """Decode one image, and start its upload."""
         with self._in_use():
             upload = self._uploader.upload(image, color)
         return Prepared(upload, upload.plan.placement)
 
     def submit(self, batch: Sequence[Prepared]) -> Callable[[], Tensors]:
+        """Put a batch on the stream. The result waits for its outputs."""
         with self._in_use(), self._submitting, self._gpu.current():
             lane = self._lane(len(batch))
             self._gpu.record(self._uploaded, self._uploader.stream)
@@ -81,9 +84,11 @@ class GpuRunner:
             return partial(self._wait, lane.start([item.payload for item in batch]))
 
     def streaming(self) -> "GpuRunner":
+        """The same runner, which already overlaps several batches."""
         return self
 
     def close(self) -> None:
+        """Wait for other threads to leave, and free all device memory."""
         with self._quiet:
             self._closed = True
             self._quiet.wait_for(lambda: self._users == 0)

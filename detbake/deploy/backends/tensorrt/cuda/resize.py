@@ -94,6 +94,8 @@ extern "C" __global__ void letterbox(const Frame* frames, OUTPUT* images) {
 
 
 def kernel_source(size: Size, rule: Preprocess, input: InputType) -> str:
+    """The CUDA C++ of the kernel that letterboxes frames by `rule` into an `input` tensor of `size`."""
+
     def floats(*values: float) -> str:
         return ", ".join(f"{float(value)!r}f" for value in values)
 
@@ -120,12 +122,14 @@ def compile_kernel(source: str, capability: tuple[int, int]) -> bytes:
 
 
 def record_length(size: Size) -> int:
-    """Of the kernel's Frame, in int32 values. The first two hold the address of the pixels."""
+    """The length of the kernel's Frame, in int32 values. The first two hold the address of the pixels."""
     return 8 + 4 * sum(size)
 
 
 @dataclass(frozen=True)
 class FramePlan:
+    """How the kernel reads frames of one size and layout."""
+
     placement: Placement
     record: np.ndarray
     """int32 [record_length]: the kernel's Frame, but for the address."""

@@ -19,7 +19,7 @@ _LARGEST_SPAN = 2**31 - 1
 
 @dataclass(frozen=True)
 class Upload:
-    """Its buffer goes back to the pool when the last reference to this is dropped."""
+    """A frame in device memory. Its buffer goes back to the pool when the last reference to this is dropped."""
 
     plan: FramePlan
     address: int
@@ -27,7 +27,10 @@ class Upload:
 
 
 class Uploader:
-    """Any thread may upload. The pool grows to the number of frames under way, and each buffer to the largest frame."""
+    """Copies frames to the device from any thread.
+
+    Its pool of buffers grows to the number of frames under way, and each buffer to the largest frame.
+    """
 
     def __init__(self, gpu: Gpu, size: Size, rule: Preprocess) -> None:
         self._gpu, self._size, self._rule = gpu, size, rule
@@ -35,7 +38,7 @@ class Uploader:
         self.stream = gpu.stream()
 
     def upload(self, image: ImageLike, color: Color | None) -> Upload:
-        """Afterwards the caller may reuse the image's memory."""
+        """Start copying one image to the device. Afterwards the caller may reuse the image's memory."""
         if is_on_gpu(image):
             return self._from_device(image, color)
         if not isinstance(image, np.ndarray):
