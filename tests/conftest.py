@@ -1,22 +1,37 @@
 import functools
+import gc
+import hashlib
 import importlib.util
+import inspect
 import os
+import shutil
 import sys
+import uuid
+from dataclasses import replace
 from pathlib import Path
 
+import onnx
+import onnxslim
 import pytest
 import torch
 from PIL import Image
 
-from detbake import export_onnx
+from detbake import CustomModel, export_onnx
 from detbake.demo import CHECKPOINTS
 from detbake.images.scenes import make_scene
 from tests.support import recorded, seeded
+from tests.support.cache import RunCache
 from tests.support.labels import write_formats
+
+NO_DATA = "needs real weights and images: set DETBAKE_TEST_DATA, as CONTRIBUTING.md describes"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-skips", action="store_true", help="Fail any test that skips, unless it needs a GPU.")
+    parser.addoption(
+        "--no-skips",
+        action="store_true",
+        help="Fail any test that skips, unless it needs a GPU, or needs the data and DETBAKE_TEST_DATA is not set.",
+    )
 
 
 def pytest_configure(config):
@@ -29,11 +44,18 @@ def pytest_configure(config):
         torch.set_num_threads(len(own))
 
 
+def pytest_collection_finish():
+    """The garbage collector would otherwise walk through all of torch again and again during each export."""
+    gc.freeze()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
     if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("gpu"):
-        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr[-1]}"
+        reason = report.longrepr[-1]
+        if not reason.endswith(NO_DATA):
+            report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {reason}"
     return report
 
 
@@ -46,9 +68,10 @@ def _private_folders(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def data():
-    folder = Path(os.environ.get("DETBAKE_TEST_DATA", "no folder"))
-    if not (folder / "weights").is_dir():
-        pytest.skip("needs real weights and images: set DETBAKE_TEST_DATA, as CONTRIBUTING.md describes")
+    if not os.environ.get("DETBAKE_TEST_DATA"):
+        pytest.skip(NO_DATA)
+    folder = Path(os.environ["DETBAKE_TEST_DATA"])
+    assert (folder / "weights").is_dir(), f"DETBAKE_TEST_DATA is {folder}, which does not hold the test data"
     return folder.resolve()
 
 
@@ -76,27 +99,69 @@ def upstream():
 
 
 @pytest.fixture(scope="session")
-def exported(tmp_path_factory):
-    """Export a checkpoint, or a demo family, once for each set of options. Tests must not change the file."""
+def run_cache(request, tmp_path_factory):
+    """Shared by xdist's workers, and by all the runs that are given the same DETBAKE_TEST_CACHE."""
+    own = tmp_path_factory.getbasetemp()
+    of_the_run = own.parent if hasattr(request.config, "workerinput") else own
+    return RunCache(Path(os.environ.get("DETBAKE_TEST_CACHE") or of_the_run / "cache").resolve())
 
-    @functools.cache
+
+@pytest.fixture(scope="session", autouse=True)
+def _simplify_each_graph_once(run_cache):
+    """onnxslim takes up to half of an export's time, and many exports give it the very same bytes."""
+    slim = onnxslim.slim
+
+    def slim_once(model, *arguments, **options):
+        if arguments or options or not isinstance(model, onnx.ModelProto):
+            return slim(model, *arguments, **options)
+        key = "slim", hashlib.sha256(model.SerializeToString()).digest()
+        folder = run_cache.folder(key, lambda folder: onnx.save(slim(model), folder / "slim.onnx"))
+        return onnx.load(folder / "slim.onnx", load_external_data=False)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnxslim, "slim", slim_once)
+        yield
+
+
+@pytest.fixture(scope="session")
+def exported(run_cache):
+    """Export a checkpoint, or a demo family, once for each set of options.
+
+    Tests must not change the file, nor call this while they patch the exporter.
+    """
+    # A CustomModel is known by its identity, so only within this process.
+    token_of = functools.cache(lambda model: uuid.uuid4())
+    defaults = {name: option.default for name, option in inspect.signature(export_onnx).parameters.items()}
+
     def export(checkpoint="retinanet", **options):
-        path = tmp_path_factory.mktemp("export") / "model.onnx"
-        export_onnx(CHECKPOINTS.get(checkpoint, checkpoint), path, **options)
-        return path
+        source = CHECKPOINTS.get(checkpoint, checkpoint)
+        changed = sorted((name, value) for name, value in options.items() if value != defaults[name])
+        key = "export", token_of(source) if isinstance(source, CustomModel) else source, changed
+        return (
+            run_cache.folder(key, lambda folder: export_onnx(source, folder / "model.onnx", **options)) / "model.onnx"
+        )
 
     return export
 
 
 @pytest.fixture(scope="session")
-def shapes(tmp_path_factory):
+def shapes(run_cache):
     """A folder of 24 images for the demo detectors, in three proportions."""
-    folder = tmp_path_factory.mktemp("shapes")
-    for seed in range(24):
+    return run_cache.folder("shapes", functools.partial(_draw_shapes, 24))
+
+
+@pytest.fixture(scope="session")
+def few_shapes(run_cache):
+    """A folder of the first 8 of `shapes`, which is the fewest that a calibration takes."""
+    return run_cache.folder("few shapes", functools.partial(_draw_shapes, 8))
+
+
+def _draw_shapes(count, folder):
+    for seed in range(count):
         Image.fromarray(_scene(seed).pixels).save(folder / f"{seed:02}.png")
-    return folder
 
 
+@functools.cache
 def _scene(seed):
     return make_scene([(256, 256), (300, 400), (500, 320)][seed % 3], 100 + seed)
 
@@ -117,22 +182,32 @@ def labelled_shapes(shapes, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def seeded_model(upstream, tmp_path_factory):
+def seeded_model(upstream, run_cache, tmp_path_factory):
     """One of `seeded.MODELS`, as its own library builds and saves it."""
-    return functools.cache(lambda name: seeded.make(name, tmp_path_factory.mktemp("seeded") / f"{name}.pt"))
+
+    @functools.cache
+    def make(name):
+        # Every process needs the module. They all build the same one, and share one path so as to share its exports.
+        own = seeded.make(name, tmp_path_factory.mktemp("seeded") / f"{name}.pt")
+        shared = run_cache.folder(("seeded", name), functools.partial(shutil.move, own.path))
+        return replace(own, path=shared / own.path.name)
+
+    return make
 
 
 @pytest.fixture(scope="session")
-def recorded_model(request, tmp_path_factory):
+def recorded_model(request, run_cache):
     """The checkpoint of one of `recorded.CASES`."""
 
-    @functools.cache
-    def write(name):
+    def write(name, folder):
         case, record = recorded.CASES[name], recorded.read_record(name)
-        data = request.getfixturevalue("data") if case.family == "darknet" else None
-        path, fingerprint = recorded.write_checkpoint(case, record["shapes"], tmp_path_factory.mktemp(name), data)
+        data = request.getfixturevalue("data") if case.needs_stock_cfg else None
+        _, fingerprint = recorded.write_checkpoint(case, record["shapes"], folder, data)
         # Our own network measured the norms, and would absorb a new fault of scale into them.
         assert fingerprint == pytest.approx(record["fingerprint"], rel=1e-4)
-        return path
 
-    return write
+    def checkpoint(name):
+        folder = run_cache.folder(("recorded", name), functools.partial(write, name))
+        return next(path for path in folder.iterdir() if path.suffix != ".cfg")
+
+    return checkpoint

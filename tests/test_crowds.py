@@ -53,6 +53,7 @@ def rtx_file(exported_file, folder):
 
 
 @pytest.mark.parametrize("name", ["yolo11n", "yolov5n"])
+@pytest.mark.slow
 def test_the_rtx_file_gives_upstreams_detections(name, data, val_images, exported, tmp_path):
     """On the most crowded tenth of the images."""
     detect = rtx_file(exported(data / "weights" / CHECKPOINTS[name]), tmp_path)
@@ -63,6 +64,7 @@ def test_the_rtx_file_gives_upstreams_detections(name, data, val_images, exporte
 
 
 @pytest.mark.parametrize("name", ["yolo11n", "yolov5n"])
+@pytest.mark.slow
 def test_the_rtx_file_gives_the_default_files_detections_in_crowds(name, data, crowd, exported, tmp_path):
     file = exported(data / "weights" / CHECKPOINTS[name], size=1280)
     detect, default = rtx_file(file, tmp_path), Detector(file)
@@ -71,6 +73,7 @@ def test_the_rtx_file_gives_the_default_files_detections_in_crowds(name, data, c
 
 
 @pytest.mark.parametrize("target", ["cpu", "tensorrt"])
+@pytest.mark.slow
 def test_a_large_max_det_finds_what_ultralytics_finds(target, data, crowd, exported, upstream):
     from ultralytics import YOLO
 
@@ -100,6 +103,7 @@ def test_an_image_that_fills_max_det_is_truncated(shapes, exported):
     assert not full.above(float(full.scores[0])).truncated
 
 
+@pytest.mark.slow
 def test_the_static_form_is_exact_on_every_image(data, val_images, exported):
     """The reference sees every cell, with the plugin's own cap of 5,000 pairs. Trimming changes no result."""
     model, metadata = read_artifact(exported(data / "weights/yolo11n.pt", nms="none"))

@@ -12,6 +12,7 @@ from detbake import build_engine
 from detbake.cli import app
 from detbake.demo import CHECKPOINTS
 from tests.support.commands import run
+from tests.support.matrix import slow_except
 from tests.support.videos import write_video
 
 ROOT = Path(__file__).parents[1]
@@ -26,22 +27,25 @@ def commands_in(text):
 
 
 @pytest.fixture
-def users_folder(rtx, data, exported, shapes, labelled_shapes, monkeypatch):
+def users_folder(rtx, exported, shapes, labelled_shapes, monkeypatch):
     """The files that the examples name."""
     monkeypatch.chdir(labelled_shapes()["yolo"].parent)
     shutil.copy(CHECKPOINTS["retinanet"], "best.pt")
     shutil.copy(exported(), "best.onnx")
     shutil.copy(shapes / "01.png", "street.jpg")
     shutil.copytree(shapes, "photos")
-    shutil.copy(data / "weights/yolox_nano.onnx", ".")
     Path("coco.txt").write_text("".join(f"class {number}\n" for number in range(80)))
     write_video("drive.mp4", range(0, 240, 40))
 
 
-@pytest.mark.parametrize(
-    "page", [path for path, text in PAGES.items() if commands_in(text)], ids=lambda path: path.stem
-)
-def test_a_page_s_commands_run(page, users_folder):
+WITH_COMMANDS = [path for path, text in PAGES.items() if commands_in(text)]
+
+
+@pytest.mark.parametrize("page", slow_except([ROOT / "README.md"], WITH_COMMANDS), ids=lambda path: path.stem)
+def test_a_page_s_commands_run(page, users_folder, request):
+    for name in set(re.findall(r"\byolo[\w-]*\.(?:onnx|pth?)\b", "\n".join(commands_in(PAGES[page])))):
+        if (published := request.getfixturevalue("data") / "weights" / name).exists():
+            shutil.copy(published, ".")
     if page.stem == "validation":
         build_engine("best.onnx", "best.engine")
     for line in commands_in(PAGES[page]):

@@ -43,7 +43,7 @@ def test_an_artifact_cannot_read_another_file(rtx, exported, tmp_path, monkeypat
 def test_a_full_disk_leaves_the_old_export(tmp_path):
     (tmp_path / "a.onnx").write_text("the last good export")
     done = run_fresh(
-        *("export", CHECKPOINTS["fcos"], "-o", tmp_path / "a.onnx"),
+        *("export", CHECKPOINTS["fcos"], "-o", tmp_path / "a.onnx", "--overwrite"),
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000)),
     )
     assert (done.returncode, "cannot write" in done.stderr) == (1, True)

@@ -64,6 +64,7 @@ def detbake(home, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_it_brings_no_torch_and_upgrades_nothing(home):
     installed = {package["name"]: package["version"] for package in json.loads(pip(home, "list", "--format=json"))}
     assert installed.items() >= ALREADY_THERE.items()
@@ -71,6 +72,7 @@ def test_it_brings_no_torch_and_upgrades_nothing(home):
     assert list(home.glob("env/lib/*/site-packages/detbake/py.typed"))
 
 
+@pytest.mark.slow
 def test_images_give_the_full_installs_detections(detbake, exported, shapes, tmp_path):
     for file in (exported(), exported(target="cpu", precision="int8", calib=shapes)):
         done = detbake("predict", file, shapes / "01.png", "--jsonl", "-", "--conf", "0.2")
@@ -82,6 +84,7 @@ def test_images_give_the_full_installs_detections(detbake, exported, shapes, tmp
         assert drawn.tobytes() != plain.tobytes()
 
 
+@pytest.mark.slow
 def test_video(detbake, exported, tmp_path):
     write_video(tmp_path / "drive.mp4", range(0, 240, 40))
     done = detbake("predict", exported(), "drive.mp4", "--jsonl", "-", "--save", "out")
@@ -90,6 +93,7 @@ def test_video(detbake, exported, tmp_path):
         assert len(list(video.decode(video=0))) == 6
 
 
+@pytest.mark.slow
 def test_build_and_doctor(detbake, exported, tmp_path):
     assert "TensorRT-RTX" in detbake("build", exported(batch="dynamic"), "-o", "a.engine").stdout
     assert (tmp_path / "a.engine").stat().st_size > exported().stat().st_size / 2
@@ -99,6 +103,7 @@ def test_build_and_doctor(detbake, exported, tmp_path):
     assert "leaves out" in detbake("export", "a.pt", "-o", "a.onnx", status=1).stderr
 
 
+@pytest.mark.slow
 def test_its_bounds_are_the_packages_own(home):
     (metadata,) = home.glob("env/lib/*/site-packages/detbake-*/METADATA")
     declared = [Requirement(line) for line in re.findall("^Requires-Dist: (.*)", metadata.read_text(), re.MULTILINE)]

@@ -1,6 +1,8 @@
 """Trained weights on real images, against what the upstream code found in them."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from measuring import CHECKPOINTS, coco_map, detect_val
@@ -12,22 +14,37 @@ from detbake.deploy.artifact_files import read_engine
 from detbake.evaluation.metrics.fidelity import measure_fidelity
 from detbake.graph.artifact import read_artifact
 from tests.support import tensorrt_logs
-from tests.support.commands import run, run_fresh
+from tests.support.commands import run
 from tests.support.compare import assert_same, columns, count_matches
 from tests.support.labels import write_formats
+from tests.support.matrix import slow_except
 
 UPSTREAM_MAP = {"yolo11n": 40.87, "yolov7-tiny": 39.00, "yolov5n": 29.81, "yolox_nano": 28.35}
 # yolov5n's is half the disagreement of Model Optimizer's best, 82.3.
 LEAST_AGREEMENT = {"yolo11n": 95, "yolov5n": 91.2, "yolox_nano": 93}
 
 
+EXPORT_EACH = """
+import sys, detbake
+for checkpoint in sys.argv[1:]:
+    print(detbake.export_onnx(checkpoint, "model.onnx", size=64).family)
+"""
+
+
+@pytest.mark.slow
+def test_no_training_library_is_needed(data, tmp_path):
+    """In a new process, since other tests put those libraries on this one's path."""
+    files = [data / "weights" / file for file in CHECKPOINTS.values()]
+    printed = subprocess.check_output([sys.executable, "-c", EXPORT_EACH, *files], cwd=tmp_path, text=True)
+    assert printed.split() == ["yolo11", "yolov5", "yolov7", "yolox"]
+
+
 @pytest.mark.parametrize("name", CHECKPOINTS)
 @pytest.mark.parametrize(("precision", "share", "pixels", "score"), [("fp32", 0.99, 1, 0.005), ("fp16", 0.98, 2, 0.02)])
-def test_upstreams_detections_are_found(name, precision, share, pixels, score, data, tmp_path):
-    model, lines = tmp_path / "model.onnx", tmp_path / "found.jsonl"
-    done = run_fresh("export", data / "weights" / CHECKPOINTS[name], "-o", model, "--precision", precision)
-    assert done.returncode == 0, done.stderr
-    assert run_fresh("predict", model, data / "coco/val", "--jsonl", lines).returncode == 0
+@pytest.mark.slow
+def test_upstreams_detections_are_found(name, precision, share, pixels, score, data, exported, tmp_path):
+    model, lines = exported(data / "weights" / CHECKPOINTS[name], precision=precision), tmp_path / "found.jsonl"
+    assert run("predict", model, data / "coco/val", "--jsonl", lines).exit_code == 0
     expected, found = (
         [[json.loads(line)[key] for key in ("boxes", "scores", "class_ids")] for line in path.read_text().splitlines()]
         for path in (data / f"expected/{name}.jsonl", lines)
@@ -39,6 +56,7 @@ def test_upstreams_detections_are_found(name, precision, share, pixels, score, d
 
 
 @pytest.mark.parametrize("name", LEAST_AGREEMENT)
+@pytest.mark.slow
 def test_int8_keeps_the_accuracy_and_every_precision_builds(name, rtx, data, val_images, exported, tmp_path):
     checkpoint = data / "weights" / CHECKPOINTS[name]
     int8 = exported(checkpoint, precision="int8", calib=data / "coco/calib")
@@ -61,6 +79,7 @@ def test_int8_keeps_the_accuracy_and_every_precision_builds(name, rtx, data, val
 
 
 @pytest.mark.parametrize("name", UPSTREAM_MAP)
+@pytest.mark.slow
 def test_eval_gives_upstreams_map_and_pycocotools_figures(name, data, exported, tmp_path):
     labels = COCO(data / "coco/val.json")
     (tmp_path / "names.txt").write_text("\n".join(labels.cats[n]["name"] for n in sorted(labels.cats)))
@@ -80,6 +99,7 @@ def test_eval_gives_upstreams_map_and_pycocotools_figures(name, data, exported, 
     )
 
 
+@pytest.mark.slow
 def test_the_three_label_formats_give_one_figure(data, exported, tmp_path):
     labels, model = COCO(data / "coco/val.json"), exported(data / "weights/yolov5n.pt")
     order, images = sorted(labels.cats), []
@@ -96,7 +116,7 @@ def test_the_three_label_formats_give_one_figure(data, exported, tmp_path):
     assert coco.best_f1 == yolo.best_f1 == voc.best_f1
 
 
-@pytest.mark.parametrize("name", ["yolo11n", "yolov5n", "yolox_nano"])
+@pytest.mark.parametrize("name", slow_except(["yolov5n"], ["yolo11n", "yolov5n", "yolox_nano"]))
 def test_a_batch_gives_each_image_its_solo_result(name, data, val_images, exported):
     checkpoint, images = data / "weights" / CHECKPOINTS[name], val_images[:5]
     solo = list(map(Detector(exported(checkpoint)), images))

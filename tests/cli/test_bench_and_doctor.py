@@ -33,6 +33,7 @@ def test_bench_needs_no_images(exported):
     assert "generated 1080p" in run("bench", exported(), "--runs", 1).stdout
 
 
+@pytest.mark.slow
 def test_doctor_never_calls_a_built_engine_proven(rtx):
     result = run("doctor")
     states = {line[9:24].strip(): line[:8].strip() for line in result.stdout.splitlines()}

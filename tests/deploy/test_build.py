@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import textwrap
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,6 +26,7 @@ from detbake.graph.artifact import read_artifact, to_onnx
 from detbake.graph.builder import Builder
 from tests.support import recorded, seeded, tensorrt_logs
 from tests.support.commands import run
+from tests.support.matrix import slow_except
 
 FAMILIES = ["v5", "v7", "v8", "11", "26", "v3u-tiny", "v5u", "x", "retinanet", "fcos", "ssd", "ssdlite"]
 FAMILIES += ["yolov1", "yolov2", "yolov3-tiny", "yolov4-csp-like", "ppyoloe-plus", "ppyolo-r18", "ppyolov2"]
@@ -39,21 +41,15 @@ def export_family(seeded_model, recorded_model, exported):
             return exported(recorded_model(name), **{"size": size, **recorded.CASES[name].options, **options})
         if name in CHECKPOINTS:
             return exported(name, **options)
-        return exported(seeded_model(name).path, **{"size": seeded.OWN_SIZES.get(name, seeded.SIZE), **options})
+        return exported(seeded_model(name).path, **{"size": seeded.OWN_SIZES.get(name, (128, 160)), **options})
 
     return export
 
 
-@pytest.fixture(scope="session")
-def few_shapes(shapes, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("few")
-    for image in sorted(shapes.iterdir())[:8]:
-        (folder / image.name).symlink_to(image)
-    return folder
+BUILDS = product(FAMILIES, ["fp32", "fp16", "int8"])
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize(("name", "precision"), slow_except([("v7", "fp32"), ("v7", "fp16"), ("v7", "int8")], BUILDS))
 def test_every_family_builds(name, precision, rtx, export_family, few_shapes, tmp_path):
     share = 50 if name == "ssdlite" else None  # its seeded weights amplify rounding through some 70 layers
     options = {"calib": few_shapes, "min_agreement": 0, "min_int8": share} if precision == "int8" else {}
@@ -67,10 +63,13 @@ def test_every_family_builds(name, precision, rtx, export_family, few_shapes, tm
 
 @pytest.mark.parametrize(
     ("name", "form"),
-    [
-        *((name, form) for name in ("v5", "11", "x", "retinanet", "fcos") for form in ("plugin", "none")),
-        *((name, "auto") for name in ("26", "yolov2", "yolov3-tiny", "ppyoloe", "ppyolo", "centernet-dla34")),
-    ],
+    slow_except(
+        [("fcos", "plugin")],
+        [
+            *product(["v5", "11", "x", "retinanet", "fcos"], ["plugin", "none"]),
+            *product(["26", "yolov2", "yolov3-tiny", "ppyoloe", "ppyolo", "centernet-dla34"], ["auto"]),
+        ],
+    ),
 )
 def test_dynamic_shapes_build(name, form, rtx, export_family, tmp_path):
     file = export_family(name, size=128, dynamic_size=True, batch="dynamic", precision="fp16", nms=form)

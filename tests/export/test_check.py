@@ -10,6 +10,7 @@ from detbake.export import pipeline
 from detbake.export.checks.stages import probe_images
 from detbake.graph.artifact import to_onnx
 from detbake.plugins.attach import attach_nms
+from tests.support.matrix import slow_except
 
 CONF = 0.999
 
@@ -43,7 +44,7 @@ def test_the_probe_holds_no_object(options, exported):
     assert not any(len(detector(image, "rgb")) for image in probe_images(detector.metadata.size))
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", slow_except(["weights", "grid", "iou"], FAULTS))
 def test_a_planted_fault_is_named_and_the_old_file_stays(fault, options, monkeypatch, tmp_path):
     stage, plant = FAULTS[fault]
     honest = pipeline.assemble

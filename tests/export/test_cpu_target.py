@@ -18,11 +18,12 @@ from detbake.images.scenes import make_scene
 from tests.support import seeded
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns
+from tests.support.matrix import slow_except
 
 IMAGE = make_scene(seeded.SIZE, 7).pixels
 
 
-@pytest.mark.parametrize("name", ["11", "x", "v5", "retinanet-pickled"])
+@pytest.mark.parametrize("name", slow_except(["v5"], ["11", "x", "v5", "retinanet-pickled"]))
 @pytest.mark.parametrize(
     "options",
     [{"conf": 0.001}, {"conf": 1}, {"multi_label": True, "max_candidates": 50}, {"agnostic": True, "max_det": 7}],
@@ -53,8 +54,8 @@ def test_an_image_is_padded_no_more_than_needed(image, canvas, exported):
     [{"batch": 3}, {"batch": "dynamic", "nms": "static"}, {"nms": "none"}, {"input": "float", "nms": "static"}],
     ids=str,
 )
-def test_other_options_work_and_validate(options, exported, shapes):
-    result = validate(CHECKPOINTS["fcos"], exported("fcos", target="cpu", **options), images=shapes)
+def test_other_options_work_and_validate(options, exported, few_shapes):
+    result = validate(CHECKPOINTS["fcos"], exported("fcos", target="cpu", **options), images=few_shapes)
     assert result.passed, result.verdict
 
 
@@ -89,11 +90,11 @@ def test_a_gate_that_shuts_out_good_cells_fails_the_check(monkeypatch, tmp_path)
         export_onnx(CHECKPOINTS["retinanet"], tmp_path / "a.onnx", target="cpu")
 
 
-@pytest.mark.parametrize("name", ["retinanet", "fcos", "v5-leaky", "v8"])
-def test_int8_runs_on_integer_kernels(name, seeded_model, exported, shapes, tmp_path):
+@pytest.mark.parametrize("name", slow_except(["retinanet"], ["retinanet", "fcos", "v5-leaky", "v8"]))
+def test_int8_runs_on_integer_kernels(name, seeded_model, exported, shapes, few_shapes, tmp_path):
     checkpoint = CHECKPOINTS.get(name) or seeded_model(name).path
-    gate = {} if name in CHECKPOINTS else {"min_agreement": 0, "size": seeded.SIZE}
-    file = exported(checkpoint, target="cpu", precision="int8", calib=shapes, **gate)
+    gate = {"calib": shapes} if name in CHECKPOINTS else {"calib": few_shapes, "min_agreement": 0, "size": seeded.SIZE}
+    file = exported(checkpoint, target="cpu", precision="int8", **gate)
     graph = gs.import_onnx(read_artifact(file)[0])
     quantized = sum(node.op == "Conv" and not isinstance(node.inputs[1], gs.Constant) for node in graph.nodes)
     options = ort.SessionOptions()

@@ -15,6 +15,7 @@ from detbake.images.reading import read_image
 from detbake.images.scenes import make_scene
 from tests.support import seeded
 from tests.support.compare import assert_same, columns
+from tests.support.matrix import slow_except
 
 FORMS = ["plugin", "onnx", "static"]
 
@@ -50,20 +51,20 @@ def test_the_contract(form, precision, exported):
     operators = {node.op_type for node in model.graph.node}
     assert ("EfficientNMS_TRT" in operators, "NonMaxSuppression" in operators) == (form == "plugin", form == "onnx")
     assert not operators & {"Loop", "If", "NonZero"}
-    assert json.loads({entry.key: entry.value for entry in model.metadata_props}["detbake"])["version"] == 2
+    assert json.loads({entry.key: entry.value for entry in model.metadata_props}["detbake"])["version"] == 3
     count, *outputs = run(path, make_scene((192, 320), 0).pixels[None])
     assert 0 < count[0, 0] < 50
     assert not any(output[0, count[0, 0] :].any() for output in outputs)
 
 
-@pytest.mark.parametrize(("name", "cells"), [("v8-p2", 34000), ("v8-p6", 8500)])
+@pytest.mark.parametrize(("name", "cells"), slow_except([("v8-p2", 34000)], [("v8-p2", 34000), ("v8-p6", 8500)]))
 def test_no_nms_gives_every_cell(name, cells, exported, seeded_model):
     boxes, scores = run(exported(seeded_model(name).path, nms="none", size=640), np.zeros((1, 640, 640, 3), np.uint8))
     assert (boxes.shape, scores.shape) == ((1, cells, 4), (1, cells, 3))
 
 
 @pytest.mark.parametrize("options", [{"nms": "none"}, {"nms": "onnx"}, {"nms": "static"}, {"input": "float"}])
-@pytest.mark.parametrize("name", ["x", "v5", "fcos"])
+@pytest.mark.parametrize("name", slow_except(["fcos"], ["x", "v5", "fcos"]))
 def test_forms_and_inputs_find_the_same(name, options, exported, seeded_model):
     checkpoint, pixels = name if name == "fcos" else seeded_model(name).path, make_scene((300, 400), 1).pixels
     expected, found = (Detector(exported(checkpoint, size=seeded.SIZE, **o))(pixels, "rgb") for o in ({}, options))
@@ -82,7 +83,7 @@ def test_a_dynamic_batch_is_a_true_one(form, exported):
     assert run(batched, images)[0][1] == 0
 
 
-@pytest.mark.parametrize("name", ["v5", "v7", "11", "x", "fcos", "retinanet"])
+@pytest.mark.parametrize("name", slow_except(["v7"], ["v5", "v7", "11", "x", "fcos", "retinanet"]))
 @pytest.mark.parametrize("form", ["plugin", "none"])
 def test_a_dynamic_size_equals_each_fixed_one(name, form, exported, seeded_model):
     checkpoint = name if name in CHECKPOINTS else seeded_model(name).path

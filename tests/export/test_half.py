@@ -1,3 +1,6 @@
+from dataclasses import replace
+from itertools import product
+
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
@@ -15,6 +18,7 @@ from detbake.images.scenes import make_scene
 from detbake.models.loading import load_checkpoint
 from tests.support import seeded
 from tests.support.compare import assert_same, columns
+from tests.support.matrix import slow_except
 
 IMAGE = make_scene((256, 256), 5).pixels
 
@@ -58,6 +62,7 @@ def test_a_tensor_outside_the_range_stays_in_fp32(fragile, exported, tmp_path, c
     assert_same(columns(expected), columns(found), pixels=0.5, score=0.01)
 
 
+@pytest.mark.slow
 def test_int8_works_around_such_a_tensor(fragile, exported, shapes, rtx, tmp_path):
     file = exported(fragile, precision="int8", calib=shapes, conf=0.5, min_int8=70)
     assert np.dtype(np.float32) in conv_types(file).values()
@@ -75,11 +80,14 @@ def test_the_simulated_rounding_shows_what_onnxruntime_hides(fragile, exported):
     assert not np.allclose(run_rounded(network, (), pixels)[1], expected, atol=0.1)
 
 
-@pytest.mark.parametrize("name", ["v5-old-blocks", "v5-v3-tiny", "v5-ghost", "v7", "11", "x", "fcos"])
-@pytest.mark.parametrize("dynamic", [False, True])
+SIMULATED = product(["v5-old-blocks", "v5-v3-tiny", "v5-ghost", "v7", "11", "x", "fcos"], [False, True])
+
+
+@pytest.mark.parametrize(("name", "dynamic"), slow_except([("v7", False), ("v7", True), ("fcos", True)], SIMULATED))
 def test_the_simulator_agrees_with_onnxruntime(name, dynamic, seeded_model, exported):
     checkpoint = CHECKPOINTS.get(name) or seeded_model(name).path
-    metadata = read_artifact(exported("fcos", size=64, dynamic_size=dynamic, batch="dynamic" if dynamic else 1))[1]
+    metadata = read_artifact(exported("fcos"))[1]
+    metadata = replace(metadata, size=(64, 64), dynamic_size=dynamic, batch=None if dynamic else 1)
     network = trace_network(load_checkpoint(checkpoint).model, metadata)
     pixels = np.random.default_rng(0).random((2, 3, 96, 128) if dynamic else (1, 3, 64, 64), np.float32)
     expected = cpu_session(to_onnx(network).SerializeToString()).run(None, {"pixels": pixels})

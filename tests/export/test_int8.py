@@ -24,7 +24,7 @@ from detbake.graph.artifact import read_artifact
 from detbake.graph.builder import Builder
 from detbake.images.scenes import make_scene
 from tests.support import seeded
-from tests.support.commands import run
+from tests.support.commands import run, run_fresh
 
 FCOS = CHECKPOINTS["fcos"]
 
@@ -70,8 +70,10 @@ def test_the_report_describes_the_graph(int8):
     assert model.opset_import[0].version == 19
 
 
-def test_a_larger_share_can_be_asked_for(exported, few):
-    report = read_artifact(exported("fcos", precision="int8", calib=few, min_int8=100, min_agreement=0))[1].quantization
+@pytest.mark.slow
+def test_a_larger_share_can_be_asked_for(exported, few_shapes):
+    file = exported("fcos", precision="int8", calib=few_shapes, min_int8=100, min_agreement=0)
+    report = read_artifact(file)[1].quantization
     assert (report.int8_share, report.float_layers, report.boundaries) == (1, (), 0)
 
 
@@ -86,16 +88,21 @@ def test_calibration_on_a_gpu(shapes, tmp_path):
     assert metadata.quantization.int8_share >= 0.9
 
 
+@pytest.mark.slow
 def test_it_is_repeatable(int8, shapes, tmp_path):
-    export_onnx(FCOS, tmp_path / "again.onnx", precision="int8", calib=shapes, conf=0.5)
+    done = run_fresh(
+        "export", FCOS, "-o", tmp_path / "again.onnx", "--precision", "int8", "--calib", shapes, "--conf", 0.5
+    )
+    assert done.returncode == 0, done.stderr
     assert (tmp_path / "again.onnx").read_bytes() == int8.read_bytes()
 
 
 @pytest.mark.parametrize("name", ["11", "x-one-class"])
-def test_dynamic_shapes(name, seeded_model, few, exported):
-    options = {"precision": "int8", "calib": few, "min_agreement": 0, "size": seeded.SIZE, "conf": 0.1}
+@pytest.mark.slow
+def test_dynamic_shapes(name, seeded_model, few_shapes, exported):
+    options = {"precision": "int8", "calib": few_shapes, "min_agreement": 0, "size": seeded.SIZE, "conf": 0.1}
     path = exported(seeded_model(name).path, batch="dynamic", dynamic_size=True, **options)
-    images = sorted(few.iterdir())[:3]
+    images = sorted(few_shapes.iterdir())[:3]
     assert all(map(len, Detector(path, size=320, batch=3).stream(images)))
 
 
@@ -110,6 +117,7 @@ def test_an_unmet_budget_fails_and_writes_nothing(few, tmp_path, monkeypatch):
     assert not (tmp_path / "a.onnx").exists()
 
 
+@pytest.mark.slow
 def test_sunken_scores_fail_although_the_ranking_holds(few, tmp_path, monkeypatch):
     monkeypatch.setattr(quantize, "confidence_shift", lambda *_: -1.5)
     with pytest.raises(CheckError, match="scores drift") as failure:

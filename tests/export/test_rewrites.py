@@ -20,6 +20,7 @@ from detbake.export.tracing import trace
 from detbake.graph.artifact import read_artifact
 from detbake.images.letterbox import normalise
 from detbake.models.layers.blocks import Wired, doubled, space_to_depth
+from tests.support.matrix import slow_except
 from tests.support.nms import run_graph
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (2, 24, 40, 3), np.uint8)
@@ -133,7 +134,7 @@ def test_normalisation_folds_into_a_padded_convolution(rule, before, left):
     assert set(operators_after(partial(fold_normalisation, rule=rule), module, rule)) == {"Conv", *left}
 
 
-@pytest.mark.parametrize("name", ["v5-old-blocks", "v7", "11", "x", "retinanet"])
+@pytest.mark.parametrize("name", slow_except(["v7", "11"], ["v5-old-blocks", "v7", "11", "x", "retinanet"]))
 def test_a_static_export_holds_no_shape_arithmetic_or_needless_copy(name, seeded_model, exported):
     graph = gs.import_onnx(read_artifact(exported(seeded_model(name).path, size=(192, 256)))[0])
     assert not {"Shape", "Range", "ConstantOfShape"} & {node.op for node in graph.nodes}

@@ -17,13 +17,14 @@ def test_an_old_onnxruntime(fault, upstream, exported, seeded_model, shapes):
     if not (old := upstream / "onnxruntime-1.23").is_dir():
         pytest.skip("needs the onnxruntime that `make test` installs")
     if "FP16" in fault:
-        file, limits = exported(precision="int8", calib=shapes, conf=0.5), {"pixels": 1, "score": 0.02}
+        file, limits = exported(precision="int8", calib=shapes), {"pixels": 1, "score": 0.02}
     else:
         file, limits = exported(seeded_model("v3u-tiny").path, size=seeded.SIZE), {}
-    images = sorted(shapes.iterdir())[:4]
-    done = run_fresh("predict", file, *images, "--jsonl", "-", env=os.environ | {"PYTHONPATH": str(old)})
+    images, conf = sorted(shapes.iterdir())[:4], 0.5 if "FP16" in fault else 0.25
+    environment = os.environ | {"PYTHONPATH": str(old)}
+    done = run_fresh("predict", file, *images, "--jsonl", "-", "--conf", conf, env=environment)
     assert "onnxruntime 1.23" in done.stderr
-    for expected, line in zip(Detector(file).stream(images), done.stdout.splitlines(), strict=True):
+    for expected, line in zip(Detector(file, conf=conf).stream(images), done.stdout.splitlines(), strict=True):
         assert_same(columns(expected), [json.loads(line)[key] for key in ("boxes", "scores", "class_ids")], **limits)
 
 

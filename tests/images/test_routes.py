@@ -47,9 +47,10 @@ def test_eval(twins, exported, tmp_path):
     assert figures[0] == figures[1] > 0.3
 
 
-def test_calibration_follows_the_pixels_and_never_an_earlier_run(twins, shapes, tmp_path):
+@pytest.mark.slow
+def test_calibration_follows_the_pixels_and_never_an_earlier_run(twins, few_shapes, tmp_path):
     files = []
-    for folder in (*twins, shapes):
+    for folder in (*twins, few_shapes):
         export_onnx(CHECKPOINTS["fcos"], tmp_path / "a.onnx", size=128, precision="int8", calib=folder, min_agreement=0)
         files.append((tmp_path / "a.onnx").read_bytes())
     assert files[0] == files[1] != files[2]

@@ -15,6 +15,7 @@ from detbake.models.layers.blocks import Wired
 from detbake.models.loading import load_checkpoint
 from tests.support import recorded, seeded
 from tests.support.compare import assert_same, columns
+from tests.support.matrix import slow_except
 
 IMAGE = make_scene(seeded.SIZE, 7).pixels
 
@@ -83,7 +84,7 @@ def test_a_heat_map(recorded_model, tmp_path):
     assert_same(recorded.expected(name)[0], columns(Detector(tmp_path / "a.onnx")(case.images()[0], "rgb")), least=20)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize("precision", slow_except(["fp32"], ["fp32", "int8"]))
 def test_a_decode_function(precision, seeded_model, shapes, tmp_path):
     model = seeded_model("v8")
     head = model.module.model[-1]

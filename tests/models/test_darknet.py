@@ -14,6 +14,7 @@ from detbake import InputError, export_onnx
 from detbake.models.loading import load_checkpoint
 from tests.support import opencv_darknet
 from tests.support.commands import run
+from tests.support.matrix import slow_except
 
 STOCK = {
     "yolov1-tiny": (108_399_820, 20, (64,)),
@@ -46,7 +47,7 @@ def heads(path):
     return torch.cat([head.flatten() for head in load_checkpoint(path).model.network(torch.ones(1, 3, 64, 64))])
 
 
-@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize("name", slow_except([name for name in STOCK if "tiny" in name], STOCK))
 def test_every_stock_cfg_loads(name, data, tmp_path):
     length, classes, strides = STOCK[name]
     with (tmp_path / "a.weights").open("wb") as file:
@@ -57,6 +58,7 @@ def test_every_stock_cfg_loads(name, data, tmp_path):
     assert model.nms.rule == ("diou" if "v4" in name else "iou")
 
 
+@pytest.mark.slow
 def test_yolo_fastest_scores_as_in_opencv(data, val_images, upstream, exported, tmp_path):
     weights = data / "darknet/yolo-fastest-1.1.weights"
     # Left alone, the importer zeroes every score under 0.2.

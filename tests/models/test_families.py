@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -15,14 +16,18 @@ from detbake.models.loading import load_checkpoint
 from tests.support import seeded
 from tests.support.commands import run_fresh
 from tests.support.compare import assert_same, columns, count_matches
+from tests.support.matrix import slow_except
 
 IMAGE = make_scene(seeded.SIZE, 7).pixels
 
 
+QUICK = [*product(["v5", "v7", "v8", "11", "26", "v3u-tiny", "x", "ssdlite-pickled"], ["tensorrt"]), ("11", "cpu")]
 ON_CPU = ["v5", "v7-one-class", "v8", "11", "26", "x", "retinanet-v2", "fcos", "ssdlite-pickled"]
 
 
-@pytest.mark.parametrize(("name", "target"), [*((n, "tensorrt") for n in seeded.MODELS), *((n, "cpu") for n in ON_CPU)])
+@pytest.mark.parametrize(
+    ("name", "target"), slow_except(QUICK, [*product(seeded.MODELS, ["tensorrt"]), *product(ON_CPU, ["cpu"])])
+)
 def test_finds_what_upstream_finds(name, target, seeded_model, exported):
     model = seeded_model(name)
     size = seeded.OWN_SIZES.get(name, seeded.SIZE)
@@ -33,7 +38,7 @@ def test_finds_what_upstream_finds(name, target, seeded_model, exported):
     assert_same(model.detect(image, conf), columns(detector(image, "rgb")), least=20)
 
 
-@pytest.mark.parametrize("fault", ["colour order", "anchors", "offset"])
+@pytest.mark.parametrize("fault", slow_except(["offset"], ["colour order", "anchors", "offset"]))
 def test_the_comparison_notices_a_wrong_convention(fault, seeded_model, monkeypatch, tmp_path):
     model = seeded_model("v8")
     loaded = load_checkpoint(model.path)
@@ -50,6 +55,7 @@ def test_the_comparison_notices_a_wrong_convention(fault, seeded_model, monkeypa
     assert count_matches(expected, found, 1, 0.005) < len(expected[1]) / 2
 
 
+@pytest.mark.slow
 def test_a_trusted_checkpoint_brings_its_own_layers(upstream, tmp_path, monkeypatch):
     monkeypatch.setitem(seeded.MODELS, "12", ("yolo11", partial(seeded.ultralytics, "yolo12n.yaml")))
     model = seeded.make("12", tmp_path / "a.pt")

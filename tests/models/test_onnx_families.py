@@ -15,6 +15,7 @@ from detbake.images.scenes import make_scene
 from detbake.models.loading import load_checkpoint
 from tests.support import seeded
 from tests.support.compare import assert_same, columns, count_matches
+from tests.support.matrix import slow_except
 
 IMAGE = make_scene(seeded.SIZE, 7).pixels
 
@@ -41,6 +42,7 @@ def assert_finds_the_same(model, file, **options):
     return metadata
 
 
+@pytest.mark.slow
 def test_yolox_nano_gives_the_detections_of_its_checkpoint(data, val_images, exported):
     files = exported(data / "weights/yolox_nano.onnx", family="yolox"), exported(data / "weights/yolox_nano.pth")
     from_onnx, from_checkpoint = (list(Detector(file).stream(val_images)) for file in files)
@@ -55,12 +57,12 @@ def test_yolox_nano_gives_the_detections_of_its_checkpoint(data, val_images, exp
 @pytest.mark.parametrize(
     ("name", "theirs", "ours"),
     [
-        ("v8", {"opset": 12}, {"size": seeded.SIZE, "dynamic_size": True}),
+        pytest.param("v8", {"opset": 12}, {"size": seeded.SIZE, "dynamic_size": True}, marks=pytest.mark.slow),
         ("11", {}, {"batch": "dynamic"}),
-        ("11-one-class", {"dynamic": True}, {"batch": 2}),
-        ("11", {"nms": True, "batch": 2}, {}),
-        ("26", {"nms": False}, {}),
-        ("v8", {}, {"target": "cpu"}),
+        pytest.param("11-one-class", {"dynamic": True}, {"batch": 2}, marks=pytest.mark.slow),
+        pytest.param("11", {"nms": True, "batch": 2}, {}, marks=pytest.mark.slow),
+        pytest.param("26", {"nms": False}, {}, marks=pytest.mark.slow),
+        pytest.param("v8", {}, {"target": "cpu"}, marks=pytest.mark.slow),
     ],
 )
 def test_ultralytics_exports(name, theirs, ours, seeded_model, tmp_path):
@@ -72,13 +74,16 @@ def test_ultralytics_exports(name, theirs, ours, seeded_model, tmp_path):
     assert len(assert_finds_the_same(model, tmp_path / "a.onnx", **ours).class_names) == model.module.model[-1].nc
 
 
-@pytest.mark.parametrize(("name", "options"), [("v5", {}), ("v5-p2", {}), ("v7-fused", {"family": "yolov7"})])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("v5", {}), pytest.param("v5-p2", {}, marks=pytest.mark.slow), ("v7-fused", {"family": "yolov7"})],
+)
 def test_anchors_are_measured(name, options, seeded_model, tmp_path):
     model = seeded_model(name)
     assert_finds_the_same(model, v5_export(model, tmp_path / "a.onnx"), **options)
 
 
-@pytest.mark.parametrize("decoded", [True, False])
+@pytest.mark.parametrize("decoded", slow_except([False], [True, False]))
 def test_yolox_with_one_class(decoded, seeded_model, tmp_path):
     model = seeded_model("x-one-class")
     module = copy.deepcopy(model.module)
@@ -94,9 +99,19 @@ def test_yolox_with_one_class(decoded, seeded_model, tmp_path):
             {"nms": True, "conf": 0.05, "iou": 0.4, "max_det": 25, "agnostic_nms": True},
             (0.05, 0.4, 25, True, False),
         ),
-        ("v8", {"nms": True, "conf": 0.1, "iou": 0.8, "dynamic": True}, (0.1, 0.8, 300, False, False)),
+        pytest.param(
+            "v8",
+            {"nms": True, "conf": 0.1, "iou": 0.8, "dynamic": True},
+            (0.1, 0.8, 300, False, False),
+            marks=pytest.mark.slow,
+        ),
         ("26", {"nms": False, "max_det": 20}, (0.25, 1, 20, False, True)),
-        ("26", {"nms": False, "max_det": 20, "agnostic_nms": True}, (0.25, 1, 20, False, False)),
+        pytest.param(
+            "26",
+            {"nms": False, "max_det": 20, "agnostic_nms": True},
+            (0.25, 1, 20, False, False),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_ultralytics_settings_are_kept(name, theirs, kept, seeded_model, tmp_path):
@@ -131,7 +146,10 @@ def test_yolov7_end2end(name, max_wh, seeded_model, tmp_path):
     assert_same(expected, columns(Detector(tmp_path / "b.onnx")(IMAGE, "rgb")), least=10)
 
 
-@pytest.mark.parametrize(("config", "channels", "batch"), [("yolo12n.yaml", 3, 2), ("yolov8n.yaml", 1, 1)])
+@pytest.mark.parametrize(
+    ("config", "channels", "batch"),
+    [pytest.param("yolo12n.yaml", 3, 2, marks=pytest.mark.slow), ("yolov8n.yaml", 1, 1)],
+)
 def test_yolo12_and_one_channel(config, channels, batch, upstream, tmp_path):
     from ultralytics.nn.tasks import DetectionModel
 
@@ -175,6 +193,7 @@ def test_yolox_weights_for_normalised_input_are_recognised(data, tmp_path):
     assert load_checkpoint(data / "weights/yolox_nano.onnx").family == "yolox"
 
 
+@pytest.mark.slow
 def test_a_published_fp16_file(data, val_images, exported):
     detector, matched, count = Detector(exported(data / "third-party/yolov5n-fp16.onnx")), 0, 0
     for path, line in zip(val_images[:10], (data / "expected/yolov5n.jsonl").read_text().splitlines(), strict=False):
@@ -198,7 +217,7 @@ def test_published_files_hear_why_they_are_refused(file, message, data):
 
 
 @pytest.mark.parametrize(("task", "message"), [("seg", "masks"), ("pose", "keypoints"), ("obb", "angle")])
-@pytest.mark.parametrize("version", ["yolov8n", "yolo26n"])
+@pytest.mark.parametrize("version", slow_except(["yolov8n"], ["yolov8n", "yolo26n"]))
 def test_other_tasks_are_named_without_metadata(version, task, message, upstream, tmp_path):
     from ultralytics import YOLO
 
@@ -209,11 +228,12 @@ def test_other_tasks_are_named_without_metadata(version, task, message, upstream
         load_checkpoint(tmp_path / "a.onnx")
 
 
+@pytest.mark.slow
 def test_int8_is_as_good_as_from_the_checkpoint(rtx, data, tmp_path):
-    (tmp_path / "photos").mkdir()
+    (tmp_path / "images").mkdir()
     for image in sorted((data / "coco/calib").iterdir())[:24]:
-        (tmp_path / "photos" / image.name).symlink_to(image)
-    options = {"precision": "int8", "calib": tmp_path / "photos", "min_agreement": 0, "size": 256}
+        (tmp_path / "images" / image.name).symlink_to(image)
+    options = {"precision": "int8", "calib": tmp_path / "images", "min_agreement": 0, "size": 256}
     from_checkpoint, from_onnx = (
         export_onnx(data / f"weights/yolox_nano.{kind}", tmp_path / "a.onnx", **options).quantization.fidelity
         for kind in ("pth", "onnx")
@@ -234,11 +254,14 @@ def test_a_modified_decode_is_kept(seeded_model, tmp_path):
     assert count_matches(stock, found, 16.1, 1e-3) > 10  # half of the coarsest cell
 
 
-def test_files_that_cannot_be_used(seeded_model, exported, data, tmp_path):
-    with pytest.raises(InputError, match="already a detbake export"):
-        load_checkpoint(exported())
+def test_a_family_that_contradicts_the_head(data):
     with pytest.raises(InputError, match="head of yolox or yolox-legacy, not of yolov8"):
         load_checkpoint(data / "weights/yolox_nano.onnx", "yolov8")
+
+
+def test_files_that_cannot_be_used(exported, tmp_path):
+    with pytest.raises(InputError, match="already a detbake export"):
+        load_checkpoint(exported())
     with pytest.raises(InputError, match="it holds no anchors"):
         load_checkpoint(traced(torch.nn.Conv2d(3, 18, 32, 32), tmp_path / "raw.onnx"))
     with pytest.raises(InputError, match="does not end in the convolutions"):

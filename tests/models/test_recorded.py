@@ -8,9 +8,12 @@ from detbake import Detector, InputError, export_onnx, validate
 from detbake.models.loading import load_checkpoint
 from tests.support import recorded
 from tests.support.compare import assert_same, columns, count_matches
+from tests.support.matrix import slow_except
+
+QUICK = ["yolov1-tiny", "yolov2-tiny", "yolov4-tiny", "ppyoloe", "ppyolo-r18", "fcos-original", "centernet-res18"]
 
 
-@pytest.mark.parametrize("name", recorded.CASES)
+@pytest.mark.parametrize("name", slow_except(QUICK, recorded.CASES))
 def test_finds_what_upstream_found(name, recorded_model, exported):
     case, record = recorded.CASES[name], recorded.read_record(name)
     detector = Detector(exported(recorded_model(name), size=case.size, conf=record["conf"], **case.options))
@@ -23,7 +26,10 @@ def test_finds_what_upstream_found(name, recorded_model, exported):
     assert matched >= 0.9 * max(len(expected[1][1]), len(resized[1])) >= 10
 
 
-@pytest.mark.parametrize("name", ["yolov1-tiny", "yolov4-csp-like", "ppyolo-r18", "fcos-original", "centernet-res18"])
+@pytest.mark.parametrize(
+    "name",
+    slow_except(["ppyolo-r18"], ["yolov1-tiny", "yolov4-csp-like", "ppyolo-r18", "fcos-original", "centernet-res18"]),
+)
 def test_validate_passes_each_kind_of_resize_and_suppression(name, recorded_model, exported, shapes, tmp_path):
     case, conf = recorded.CASES[name], recorded.read_record(name)["conf"]
     for image in sorted(shapes.iterdir())[:3]:
@@ -35,7 +41,10 @@ def test_validate_passes_each_kind_of_resize_and_suppression(name, recorded_mode
 
 @pytest.mark.parametrize(
     "name",
-    ["yolov1-tiny", "yolov2", "yolov4", "ppyoloe-plus", "ppyolov2", "fcos-improved-dcn", "centernet-resdcn18"],
+    slow_except(
+        ["yolov2"],
+        ["yolov1-tiny", "yolov2", "yolov4", "ppyoloe-plus", "ppyolov2", "fcos-improved-dcn", "centernet-resdcn18"],
+    ),
 )
 def test_the_cpu_target_finds_the_same(name, recorded_model, exported):
     case, conf = recorded.CASES[name], recorded.read_record(name)["conf"]
@@ -62,7 +71,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", ["yolov1-tiny", "yolov4-tiny", "ppyoloe", "centernet-res18"])
+@pytest.mark.parametrize(
+    "name", slow_except(["yolov4-tiny"], ["yolov1-tiny", "yolov4-tiny", "ppyoloe", "centernet-res18"])
+)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_comparison_notices_a_wrong_convention(name, fault, recorded_model, monkeypatch, tmp_path):
     case, loaded = recorded.CASES[name], load_checkpoint(recorded_model(name))
@@ -74,6 +85,7 @@ def test_the_comparison_notices_a_wrong_convention(name, fault, recorded_model, 
 
 
 @pytest.mark.parametrize("name", ["yolov4", "yolov4-csp-like", "ppyolo-r18"])
+@pytest.mark.slow
 def test_plain_iou_would_not_pass_for_the_familys_own_rule(name, recorded_model, exported):
     case, conf = recorded.CASES[name], recorded.read_record(name)["conf"]
     found = Detector(exported(recorded_model(name), size=case.size, conf=conf, nms="onnx"))(case.images()[0], "rgb")

@@ -4,13 +4,17 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
 from detbake import Detections
+from detbake.core.metadata import METADATA_KEY
 from detbake.demo import CHECKPOINTS
+from detbake.graph.artifact import read_artifact
 from detbake.images.drawing import annotate
 from tests.support.commands import run
 
@@ -52,7 +56,9 @@ def share(pixels, color):
 
 
 def test_the_validation_report(browse, exported, shapes, labelled_shapes, tmp_path):
-    shutil.copy(exported(names=NAMES, precision="int8", calib=shapes), tmp_path / "<b>int8.onnx")
+    model, metadata = read_artifact(exported(precision="int8", calib=shapes))  # renamed, to spare a calibration
+    onnx.helper.set_model_props(model, {METADATA_KEY: replace(metadata, class_names=NAMES).to_json()})
+    onnx.save(model, tmp_path / "<b>int8.onnx")
     files = [exported(names=NAMES), tmp_path / "<b>int8.onnx", "--report", tmp_path / "report.html"]
     done = run(
         "validate", CHECKPOINTS["retinanet"], *files, "--data", labelled_shapes(NAMES)["coco"], "--min-agreement", 70

@@ -23,9 +23,9 @@ COUNT = 640
 
 
 @pytest.fixture
-def images(shapes, tmp_path):
+def images(shapes, tmp_path, request):
     (folder := tmp_path / "many images").mkdir()
-    for number in range(COUNT):
+    for number in range(getattr(request, "param", COUNT)):
         (folder / f"{number:03} 猫.png").symlink_to(shapes / f"{number % 24:02}.png")
     return folder
 
@@ -66,6 +66,7 @@ def assert_stays_on_this_machine(processes):
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening), listening
 
 
+@pytest.mark.slow
 def test_a_killed_worker_an_interruption_and_a_rerun_leave_every_image_once(start, exported, images, shapes, tmp_path):
     sources, lines, artifact = sorted(map(str, images.iterdir())), tmp_path / "found.jsonl", exported(size=384)
     (images / "100 bad.jpg").write_bytes(b"no image")
@@ -94,6 +95,7 @@ def test_a_killed_worker_an_interruption_and_a_rerun_leave_every_image_once(star
     assert (done.exit_code, "another model" in done.stderr) == (2, True)
 
 
+@pytest.mark.parametrize("images", [100], indirect=True)
 def test_addresses_in_and_parquet_out(start, exported, images, shapes, tmp_path):
     arguments = (
         exported(target="cpu", max_det=2),

@@ -119,6 +119,7 @@ def test_odd_images_give_their_twins_results(server, exported, tmp_path):
         assert_same(columns(expected), columns(found), least=0)
 
 
+@pytest.mark.slow
 def test_2000_requests_from_16_clients_and_the_corrupt_ones_among_them(server, exported, shapes):
     local = Detector(exported(**MODELS["batched"]))
     files, expected = zip(*((path.read_bytes(), local(path)) for path in sorted(shapes.iterdir())), strict=True)

@@ -1,4 +1,4 @@
-"""OpenCV 4's Darknet importer, as a script because OpenCV 5 has none: CFG WEIGHTS SIDE PHOTO... gives JSON lines."""
+"""OpenCV 4's Darknet importer, as a script because OpenCV 5 has none: CFG WEIGHTS SIDE IMAGE... gives JSON lines."""
 
 import json
 import sys

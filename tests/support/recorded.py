@@ -41,6 +41,10 @@ class Case:
     narrowing: int = 8
     """What the filters of a Darknet cfg are divided by."""
 
+    @property
+    def needs_stock_cfg(self):
+        return self.family == "darknet" and not (FOLDER / f"{self.config}.cfg").exists()
+
     def images(self):
         """One of the network's size, and one that must be resized."""
         return [make_scene(size, 7).pixels for size in (self.size, self.other_image)]
@@ -98,8 +102,7 @@ def read_record(name):
 
 def narrow_cfg(case, data):
     """A stock cfg made narrower, with three classes, at the case's size."""
-    own = FOLDER / f"{case.config}.cfg"
-    text = (own if own.exists() else data / f"darknet/{case.config}.cfg").read_text()
+    text = ((data / "darknet" if case.needs_stock_cfg else FOLDER) / f"{case.config}.cfg").read_text()
     classes = int(re.search(r"(?m)^classes *= *(\d+)", text)[1])
 
     def width(match):

@@ -20,6 +20,7 @@ from detbake.models.loading import load_checkpoint
 from detbake.plugins.attach import attach_nms
 from detbake.plugins.static_form import DEPTH
 from tests.support.commands import run
+from tests.support.matrix import slow_except
 
 CHECKPOINT = CHECKPOINTS["retinanet"]
 
@@ -103,10 +104,10 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_fails_at_its_stage(name, exported, shapes, tmp_path):
+def test_a_planted_fault_fails_at_its_stage(name, exported, few_shapes, tmp_path):
     stage, plant, words = FAULTS[name]
     onnx.save(plant(exported()), tmp_path / "a.onnx")
-    done = run("validate", CHECKPOINT, tmp_path / "a.onnx", "--images", shapes, "--json", tmp_path / "a.json")
+    done = run("validate", CHECKPOINT, tmp_path / "a.onnx", "--images", few_shapes, "--json", tmp_path / "a.json")
     result = json.loads((tmp_path / "a.json").read_text())
     assert (done.exit_code, result["passed"], result["stage"]) == (1, False, stage), done.output
     assert words in result["verdict"] == done.stdout.splitlines()[-1]
@@ -144,12 +145,12 @@ def test_a_ruined_int8_scale_fails_that_link_alone(exported, shapes, tmp_path):
     assert nodes(gs.import_onnx(model), "QuantizeLinear")[3].o().o().name in result.failure.first_layer
 
 
-def test_another_models_weights(exported, shapes, tmp_path):
+def test_another_models_weights(exported, few_shapes, tmp_path):
     contents = torch.load(CHECKPOINT)
     contents["model"]["backbone.body.conv1.weight"] = contents["model"]["backbone.body.conv1.weight"].roll(1, 0)
     torch.save(contents, tmp_path / "other.pt")
     for checkpoint in (tmp_path / "other.pt", CHECKPOINTS["fcos"]):
-        (link,) = validate(checkpoint, exported(), images=shapes).links
+        (link,) = validate(checkpoint, exported(), images=few_shapes).links
         assert (link.state, link.fault.stage) == ("failed", "network")
         assert "SHA-256" in link.notes[0]
 
@@ -164,7 +165,7 @@ def test_another_models_weights(exported, shapes, tmp_path):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("family", CHECKPOINTS)
+@pytest.mark.parametrize("family", slow_except(["retinanet"], CHECKPOINTS))
 def test_an_honest_export_passes(family, options, exported, shapes):
     result = validate(CHECKPOINTS[family], exported(family, **options), images=shapes)
     assert result.passed, result.verdict
@@ -177,13 +178,13 @@ def test_finding_nothing_is_no_pass(exported, tmp_path):
     assert (done.exit_code, "Neither side detects anything" in done.stdout) == (1, True)
 
 
-def test_the_function_is_never_called_the_plugin_and_an_engine_is_only_built(rtx, exported, shapes, tmp_path):
+def test_the_function_is_never_called_the_plugin_and_an_engine_is_only_built(rtx, exported, few_shapes, tmp_path):
     build_engine(exported(), tmp_path / "a.engine")
-    result = validate(CHECKPOINT, tmp_path / "a.engine", exported(), images=shapes, device="cpu")
+    result = validate(CHECKPOINT, tmp_path / "a.engine", exported(), images=few_shapes, device="cpu")
     assert "as its ONNX function, not as the plugin" in result.links[0].runtime
     if find_gpu() is None:
         assert (result.links[1].state, result.verdict.endswith("Not run: a.engine")) == ("not run", True)
-        assert not validate(CHECKPOINT, tmp_path / "a.engine", images=shapes).passed
+        assert not validate(CHECKPOINT, tmp_path / "a.engine", images=few_shapes).passed
 
 
 @pytest.mark.parametrize(
@@ -194,7 +195,7 @@ def test_the_function_is_never_called_the_plugin_and_an_engine_is_only_built(rtx
         (edited(lambda graph, m: attach_nms(graph, "onnx", replace(m.nms, iou=0.9))), "NMS"),
     ],
 )
-def test_an_engine_is_held_to_its_onnx_file(fault, stage, rtx, exported, shapes, tmp_path, monkeypatch):
+def test_an_engine_is_held_to_its_onnx_file(fault, stage, rtx, exported, few_shapes, tmp_path, monkeypatch):
     """An ONNX file stands in for the engine's execution."""
     build_engine(exported(), tmp_path / "a.engine")
     onnx.save(fault(exported()), tmp_path / "stand-in.onnx")
@@ -202,7 +203,7 @@ def test_an_engine_is_held_to_its_onnx_file(fault, stage, rtx, exported, shapes,
         "detbake.validation.chain.Detector",
         lambda path, **options: Detector(tmp_path / "stand-in.onnx" if path.suffix == ".engine" else path, **options),
     )
-    link = validate(CHECKPOINT, exported(), tmp_path / "a.engine", images=shapes).links[1]
+    link = validate(CHECKPOINT, exported(), tmp_path / "a.engine", images=few_shapes).links[1]
     assert (link.reference, link.fault and link.fault.stage) == ("model.onnx", stage)
     assert link.state == ("failed" if stage else "passed")
 

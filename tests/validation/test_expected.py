@@ -15,13 +15,6 @@ from tests.support.commands import run
 CHECKPOINT = CHECKPOINTS["retinanet"]
 
 
-class Values(dict):
-    """`--set` values that can key the cache of exports."""
-
-    def __hash__(self):
-        return hash(tuple(self.items()))
-
-
 @pytest.fixture(scope="module")
 def images(shapes):
     return sorted(shapes.iterdir())[:6]
@@ -103,8 +96,8 @@ def test_an_honest_pipeline_passes(name, check, pipeline):
 
 
 WRONG = {
-    "--set divisor=255 --set mean=0 --set std=1": lambda p: p(set=Values(mean=0, std=1)),
-    "--set placement=stretch": lambda p: p(set=Values(placement="stretch")),
+    "--set divisor=255 --set mean=0 --set std=1": lambda p: p(set={"mean": 0, "std": 1}),
+    "--set placement=stretch": lambda p: p(set={"placement": "stretch"}),
     "--size 192": lambda p: p(size=192),
     "their classes do not": lambda p: changed(p(), class_names=lambda names: ["circle"] * len(names)),
     "without its class filter": lambda p: [row for row in as_coco(p()) if row["category_id"] != 1],
@@ -184,7 +177,7 @@ def test_what_was_compared_is_in_every_output(pipeline, exported, shapes, tmp_pa
 
 
 def test_stored_set_values_rebuild_the_reference_unless_replaced(exported, images):
-    swapped = exported(set=Values(color="bgr"))
+    swapped = exported(set={"color": "bgr"})
     result = validate(CHECKPOINT, exported(), swapped, images=images)
     assert (result.passed, [link.overrides for link in result.links]) == (True, [{}, {"color": "bgr"}])
     fault = validate(CHECKPOINT, swapped, images=images, set={"color": "rgb"}).failure.fault
