@@ -13,28 +13,27 @@ from unittest.mock import patch
 from measuring import CHECKPOINTS, argument_parser, print_header, print_machine, print_row
 
 from detbake import export_onnx
-from detbake.export import passes as rewrites
 from detbake.graph.session import cpu_session
 from detbake.images.letterbox import as_input, fit
 from detbake.images.reading import read_image
 from tests.support import recorded
 
 
-def _without(name: str):
-    return patch.object(rewrites, name, lambda graph: None)
+def _without(name: str, target: str = "base"):
+    return patch(f"detbake.export.targets.{target}.{name}")
 
 
 CASES = [
     ("Merging re-parameterised branches", "ppyoloe-plus", _without("merge_branches")),
     ("Focus as one convolution", "yolox_nano", _without("fold_focus")),
     ("Splitting weights in place of maps", "yolo11n", _without("split_weights")),
-    ("Convolving before upsampling", "yolo11n", _without("convolve_before_upsampling")),
+    ("Convolving before upsampling", "yolo11n", _without("convolve_before_upsampling", "cpu")),
     (
         "Folding the normalisation",
         "yolo11n",
         patch("detbake.export.targets.cpu.CpuTarget.takes_raw_pixels", lambda *_: False),
     ),
-    ("Mish from a sigmoid", "yolov4", patch("detbake.export.targets.cpu.vectorise_mish")),
+    ("Mish from a sigmoid", "yolov4", _without("vectorise_mish", "cpu")),
     *(
         ("Selecting by score", name, patch("detbake.export.targets.cpu.CpuTarget.selects_by_score", lambda *_: False))
         for name in ("yolo11n", "yolov5n", "yolox_nano")
