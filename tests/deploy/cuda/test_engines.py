@@ -127,6 +127,7 @@ def test_an_engine_finds_what_onnxruntime_finds(options, tensorrt, exported, sha
 
 
 @pytest.mark.parametrize("runtime", ["onnx", pytest.param("engine", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_fp16_past_1024_pixels_has_fine_boxes_and_no_duplicates(runtime, exported, request, tmp_path):
     mosaic = np.block([[[make_scene((256, 256), 5 * row + n).pixels] for n in range(5)] for row in range(5)])
     artifact = exported(size=1280, conf=0.5, precision="fp16")

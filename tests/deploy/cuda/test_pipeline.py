@@ -19,7 +19,8 @@ from tests.support.compare import assert_same, columns
 
 @pytest.fixture(scope="module")
 def reference(exported):
-    return Detector(exported("fcos", conf=0.5), device="cpu")
+    """`TorchNetwork` compares every pair of candidates, which takes a CPU over a second at the default cap."""
+    return Detector(exported("fcos", conf=0.5, max_det=50, max_candidates=200), device="cpu")
 
 
 @pytest.fixture
