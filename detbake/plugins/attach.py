@@ -17,7 +17,7 @@ from detbake.graph.artifact import to_onnx
 from detbake.graph.builder import Builder
 from detbake.graph.top_k import split_large_top_k
 from detbake.plugins.pairs import counted_rows, gather_rows, zero_unused_rows
-from detbake.plugins.reference import LAST_PIXEL
+from detbake.plugins.reference import LAST_PIXEL, rotated_field
 from detbake.plugins.suppression import suppress
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,12 @@ _RULE_NAMES = {"diou": "DIoU suppression", "matrix": "Matrix NMS"}
 
 
 def settle_rule(form: NmsForm, settings: NmsSettings) -> NmsSettings:
-    """The settings that `form` will really have, after saying how they differ."""
+    """The settings that `form` will really have, after saying how they differ.
+
+    Raises:
+        InputError: The boxes are rotated, and the form knows upright ones only.
+    """
+    _require_rule(form, settings)
     settled = settings.in_form(form)
     if settled != settings and settings.rule in _RULE_NAMES:
         log.warning(
@@ -37,15 +42,25 @@ def settle_rule(form: NmsForm, settings: NmsSettings) -> NmsSettings:
     return settled
 
 
+def _require_rule(form: NmsForm, settings: NmsSettings) -> None:
+    if settings.rule == "probiou" and form in ("plugin", "onnx"):
+        raise InputError(
+            f"the {form} form of NMS compares upright boxes, and would drop rotated objects that lie side by side; "
+            "leave out --nms, or use --nms static"
+        )
+
+
 def require_room(form: NmsForm, settings: NmsSettings, fixed_shapes: bool) -> None:
     """Refuse more detections or candidates than NMS in passes can carry, before any long work."""
+    _require_rule(form, settings)
     if form == "none" or (form == "onnx" and not fixed_shapes):
         return
     most = replace(settings, max_det=MAX_TOP_K, max_candidates=None, rule="iou").candidate_cap()
     if settings.max_det > MAX_TOP_K or settings.candidate_cap() > most:
+        way = "--nms none" if settings.rule == "probiou" else "--target cpu --nms onnx"
         raise InputError(
             f"TensorRT and the static form of NMS take at most --max-det {MAX_TOP_K} and --max-candidates {most}; "
-            "for more, export with --target cpu --nms onnx"
+            f"for more, export with {way}"
         )
 
 
@@ -84,7 +99,8 @@ def attach_nms(
     b, rows, boxes, scores = Builder(graph, "nms"), settings.max_det, tensors["boxes"], tensors["scores"]
     if settings.inclusive:
         boxes = b.op("Add", boxes, LAST_PIXEL[None, None])
-    count, kept, *columns = suppress(b, boxes, scores, form, settings, fixed_shapes, indexed=bool(fields))
+    rotated = tensors[rotated_field(fields).name] if settings.rule == "probiou" else None
+    count, kept, *columns = suppress(b, boxes, scores, form, settings, fixed_shapes, bool(fields), rotated)
     is_counted = counted_rows(b, count, rows)
     if settings.inclusive:
         kept = zero_unused_rows(b, b.op("Sub", kept, LAST_PIXEL[None, None]), is_counted, 1)

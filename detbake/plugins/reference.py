@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from detbake.core.errors import InputError
 from detbake.core.fields import Field
 from detbake.core.geometry import box_iou
 from detbake.core.settings import NmsSettings
@@ -11,6 +12,8 @@ from detbake.core.tensors import Tensors, detection_layouts, map_names
 
 LAST_PIXEL = np.array([0, 0, 1, 1], np.float32)
 """What an inclusive box has beyond its corners."""
+_BLOCK = 128
+"""Rotated boxes are judged this many at a time, until there are enough survivors."""
 
 
 def efficient_nms(candidates: Tensors, settings: NmsSettings, fields: Sequence[Field] = ()) -> dict[str, np.ndarray]:
@@ -33,6 +36,8 @@ def efficient_nms(candidates: Tensors, settings: NmsSettings, fields: Sequence[F
         if settings.rule == "matrix":
             final = final * _decay(ordered, groups, settings.inclusive)
             kept = np.argsort(-final, kind="stable")[: np.count_nonzero(final >= np.float32(settings.conf))]
+        elif settings.rule == "probiou":
+            kept = _suppress_rotated(candidates[rotated_field(fields).name][image, cells], groups, settings)
         else:
             kept = np.arange(len(cells)) if settings.rule == "none" else _suppress(ordered, groups, settings)
         kept = kept[: settings.max_det]
@@ -46,6 +51,18 @@ def efficient_nms(candidates: Tensors, settings: NmsSettings, fields: Sequence[F
         for name, values in rows.items():
             outputs[name][image, : len(values)] = values
     return outputs | {name: candidates[name] for name in map_names(fields)}
+
+
+def rotated_field(fields: Sequence[Field]) -> Field:
+    """The field that the rule "probiou" compares.
+
+    Raises:
+        InputError: There is none.
+    """
+    for field in fields:
+        if field.kind == "rotated_boxes":
+            return field
+    raise InputError("NMS by ProbIoU needs rotated boxes, and this model has none")
 
 
 def static_demand(boxes: np.ndarray, scores: np.ndarray, settings: NmsSettings, cap: int, most: int) -> tuple[int, int]:
@@ -97,6 +114,38 @@ def _suppress(boxes: np.ndarray, groups: np.ndarray, settings: NmsSettings) -> n
         overlaps = overlap(boxes[[best]], boxes[waiting[rivals]], settings)[0]
         waiting = np.delete(waiting, rivals[overlaps >= np.float32(settings.iou)])
     return np.array(kept, np.int64)
+
+
+def _suppress_rotated(rotated: np.ndarray, groups: np.ndarray, settings: NmsSettings) -> np.ndarray:
+    """The indices that Fast-NMS keeps, of boxes [N, 5] that come best first: those that no better box overlaps."""
+    kept: list[int] = []
+    for start in range(0, len(rotated), _BLOCK):
+        own = np.arange(start, min(start + _BLOCK, len(rotated)))
+        for group in np.unique(groups[own]):
+            members, rivals = own[groups[own] == group], np.flatnonzero(groups[: own[-1] + 1] == group)
+            beats = (probiou(rotated[members], rotated[rivals]) > settings.iou) & (rivals < members[:, None])
+            kept.extend(members[~beats.any(1)])
+        if len(kept) >= settings.max_det:
+            break
+    return np.array(sorted(kept), np.int64)
+
+
+def probiou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """[N, M]: one minus the Hellinger distance between the Gaussians of rotated boxes [N, 5] and [M, 5]."""
+
+    def moments(boxes: np.ndarray) -> np.ndarray:
+        x, y, width, height, angle = boxes.astype(np.float64).T
+        along, across, cos, sin = width**2 / 12, height**2 / 12, np.cos(angle), np.sin(angle)
+        variances = along * cos**2 + across * sin**2, along * sin**2 + across * cos**2
+        return np.stack([x, y, *variances, (along - across) * cos * sin, np.sqrt(along * across)])
+
+    own, other = moments(first)[:, :, None], moments(second)[:, None]
+    (dx, dy), (xx, yy, xy) = own[:2] - other[:2], own[2:5] + other[2:5]
+    with np.errstate(all="ignore"):  # an empty box overlaps nothing
+        determinant = xx * yy - xy**2
+        distance = (yy * dx**2 + xx * dy**2 - 2 * xy * dx * dy) / (4 * determinant)
+        affinity = np.exp(-distance) * np.sqrt(4 * own[5] * other[5] / determinant)
+    return 1 - np.sqrt(1 - np.nan_to_num(affinity).clip(0, 1))
 
 
 def overlap(first: np.ndarray, second: np.ndarray, settings: NmsSettings) -> np.ndarray:

@@ -16,6 +16,7 @@ from detbake.plugins.pairs import (
     write_outputs,
 )
 from detbake.plugins.plugin_form import DENSE_PATH_BELOW, plugin_nms, plugin_outputs
+from detbake.plugins.rotated import rotated_nms
 from detbake.plugins.static_form import static_nms
 
 PAIRS_PER_PASS = 5000
@@ -31,11 +32,13 @@ def suppress(
     settings: NmsSettings,
     fixed_shapes: bool,
     indexed: bool,
+    rotated: gs.Tensor | None = None,
 ) -> list[gs.Tensor]:
     """The outputs of NMS for `boxes` [B, K, 4] and `scores` [B, K, C]. The options are those of `attach_nms`.
 
     They are the count, boxes, scores, classes and, if `indexed`, each survivor's row among the K candidates.
     Each pass after the first takes the survivors so far and the next best pairs, which gives greedy NMS exactly.
+    The rule "probiou" compares `rotated` [B, K, 5] in place of the boxes.
     """
     _, cells, classes = scores.shape
     count = settings.candidate_cap()
@@ -44,7 +47,8 @@ def suppress(
     elif fixed_shapes:  # TensorRT wants a constant K that never exceeds the axis, so the axis is padded instead
         padding = [0, 0, 0, 0, count, 0]
         boxes, scores = b.op("Pad", boxes, padding), b.op("Pad", scores, padding, REJECTED)
-    has_no_limit = settings.rule in ("matrix", "none") or (form == "onnx" and not fixed_shapes)
+        rotated = None if rotated is None else b.op("Pad", rotated, padding)
+    has_no_limit = settings.rule in ("matrix", "probiou", "none") or (form == "onnx" and not fixed_shapes)
     in_one_pass = has_no_limit or count <= PAIRS_PER_PASS
 
     if settings.multi_label:
@@ -52,10 +56,12 @@ def suppress(
         pairs = all_class_pairs(b, boxes, scores, classes, cap, indexed)
     else:
         pairs = best_class_pairs(b, boxes, scores, cells if isinstance(cells, int) else None, indexed)
-        needs_order = not in_one_pass or (form == "plugin" and indexed) or settings.rule == "matrix"
+        needs_order = not in_one_pass or (form == "plugin" and indexed) or settings.rule in ("matrix", "probiou")
         if needs_order or count != cells or not fixed_shapes:
             pairs = best_pairs(b, pairs, count if fixed_shapes else live_count(b, pairs.scores, settings.conf, count))
 
+    if settings.rule == "probiou":
+        return write_outputs(b, rotated_nms(b, pairs, rotated, settings, count), settings)
     last = pairs if in_one_pass else _before_last_pass(b, pairs, count, form, settings, classes)
     if form == "plugin" and not indexed and settings.conf >= DENSE_PATH_BELOW:
         return plugin_outputs(b, last, settings, classes)

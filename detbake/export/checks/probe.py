@@ -66,9 +66,11 @@ def _without_nms(exported: onnx.ModelProto, candidates: Sequence[str]) -> onnx.M
     probed, selected = onnx.ModelProto(), set(candidates)
     probed.CopyFrom(exported)
     nodes = probed.graph.node
-    later = set()
+    later, needed = set(), set(candidates)
+    for node in reversed(nodes):  # one candidate tensor may be made from another, as boxes are from rotated boxes
+        needed.update(node.input if needed.intersection(node.output) else ())
     for index, node in enumerate(nodes):
-        if node.name.startswith("nms/") or selected.intersection(node.input):
+        if node.name.startswith("nms/") or (selected.intersection(node.input) and needed.isdisjoint(node.output)):
             selected.update(node.output)
             later.add(index)
     for index in sorted(later, reverse=True):

@@ -22,7 +22,7 @@ from detbake.graph.session import cpu_session, run_by_name
 from detbake.images.letterbox import normalise
 from detbake.images.scenes import make_scene
 from detbake.models.model import Model
-from detbake.plugins.reference import efficient_nms
+from detbake.plugins.reference import efficient_nms, rotated_field
 
 HEAD_TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.5}
 """RMS error over a head's standard deviation. Rounding gives about 1e-6, 2e-3 and 5e-2, and unrelated values over 1.
@@ -168,6 +168,8 @@ def _crowd(shapes: dict[str, tuple[int, ...]], metadata: Metadata) -> Tensors:
     boxes[:, :count] = corners + np.round(jitter * 8) / 8  # eighths of a pixel stay exact when classes are moved apart
     labels = min(classes, 2)
     scores[:, :count, -labels:] = rng.uniform(metadata.nms.conf - 0.2, 1.1, (batch, count, labels)).clip(max=1)
-    return {"boxes": boxes, "scores": scores} | {
-        f.name: rng.random(shapes[f.name], np.float32) for f in metadata.fields
-    }
+    crowd = {field.name: rng.random(shapes[field.name], np.float32) for field in metadata.fields}
+    if metadata.nms.rule == "probiou":  # narrowed, so that their random angles matter
+        low, high = boxes[..., :2], boxes[..., 2:]
+        crowd[rotated_field(metadata.fields).name][..., :4] = np.dstack([(low + high) / 2, (high - low) * [1, 0.5]])
+    return {"boxes": boxes, "scores": scores} | crowd

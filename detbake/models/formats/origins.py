@@ -11,18 +11,26 @@ TORCH_LAYERS = r"torch\.nn\.modules\.\w+"
 # The repositories of YOLOv5 and v7 have a top-level `models`, which their PyPI packages put under their own names.
 _REPOSITORY = r"(yolov[357]\.)?models\."
 _SHARED_CONVS = "Conv DWConv Focus GhostConv Concat"
-_SHARED_BLOCKS = "Bottleneck BottleneckCSP C3 C3x C3Ghost GhostBottleneck SPP SPPF"
+_SHARED_BLOCKS = "Bottleneck BottleneckCSP C3 C3x C3Ghost C3TR GhostBottleneck SPP SPPF Proto"
+_TRANSFORMER = "TransformerBlock TransformerLayer"
+_FORK_BLOCKS = "conv_bn_relu_maxpool Shuffle_Block DWConvblock ADD StemBlock ShuffleV2Block BlazeBlock DoubleBlazeBlock"
+"""Of YOLOv5-Lite and YOLOv5-face."""
 YOLO_CLASSES = {
-    _REPOSITORY + "common": f"{_SHARED_CONVS} {_SHARED_BLOCKS} C3SPP CrossConv "
+    _REPOSITORY + "common": f"{_SHARED_CONVS} {_SHARED_BLOCKS} {_TRANSFORMER} {_FORK_BLOCKS} C3SPP CrossConv "
     "MP SP DownC ReOrg RepConv SPPCSPC Shortcut ImplicitA ImplicitM",
     _REPOSITORY + "experimental": "CrossConv GhostConv GhostBottleneck",
-    _REPOSITORY + "yolo": "Model DetectionModel Detect IDetect IAuxDetect",
+    _REPOSITORY + "yolo": "Model DetectionModel SegmentationModel Detect IDetect IAuxDetect IKeypoint Segment",
     # Until May 2023, `ultralytics.nn.modules` was one file.
-    r"ultralytics\.nn\.modules(\.conv)?": _SHARED_CONVS,
-    r"ultralytics\.nn\.modules(\.block)?": f"{_SHARED_BLOCKS} C2 C2f DFL",
-    r"ultralytics\.nn\.modules(\.head)?": "Detect",
-    r"ultralytics\.nn\.modules\.block": "C3k C3k2 C2PSA PSABlock Attention",
-    r"ultralytics\.nn\.tasks": "DetectionModel",
+    r"ultralytics\.nn\.modules(\.conv)?": f"{_SHARED_CONVS} ConvTranspose RepConv "
+    "CBAM ChannelAttention SpatialAttention",
+    r"ultralytics\.nn\.modules(\.transformer)?": _TRANSFORMER,
+    r"ultralytics\.nn\.modules(\.block)?": f"{_SHARED_BLOCKS} C1 C2 C2f DFL",
+    r"ultralytics\.nn\.modules(\.head)?": "Detect Segment Pose",
+    r"ultralytics\.nn\.modules\.head": "OBB Segment26 Pose26 OBB26 v10Detect",
+    r"ultralytics\.nn\.modules\.block": "C3f C3k C3k2 C2PSA C2fPSA PSA PSABlock Attention A2C2f ABlock AAttn "
+    "RepNCSPELAN4 ELAN1 RepCSP RepBottleneck AConv ADown SPPELAN CBLinear CBFuse Silence "
+    "SCDown C2fCIB CIB RepVGGDW Proto26 RealNVP",
+    r"ultralytics\.nn\.tasks": "DetectionModel SegmentationModel PoseModel OBBModel YOLOv10DetectionModel",
 }
 """For each pattern of module names, the classes there whose forward passes detbake knows."""
 

@@ -10,6 +10,9 @@ from detbake.models.layers.weights import load_strictly
 # The settings that each constructor takes, in order.
 _SETTINGS: dict[str, tuple[str, ...]] = {
     "Conv2d": ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"),
+    "ConvTranspose2d": ("in_channels", "out_channels", "kernel_size", "stride", "padding", "output_padding", "groups"),
+    "Linear": ("in_features", "out_features"),
+    "AdaptiveAvgPool2d": ("output_size",),
     "BatchNorm2d": ("num_features", "eps", "momentum", "affine"),
     "MaxPool2d": ("kernel_size", "stride", "padding", "dilation", "return_indices", "ceil_mode"),
     "Upsample": ("size", "scale_factor", "mode", "align_corners"),
@@ -17,19 +20,25 @@ _SETTINGS: dict[str, tuple[str, ...]] = {
     "LeakyReLU": ("negative_slope",),
     "PReLU": ("num_parameters",),
     "ELU": ("alpha",),
-    **dict.fromkeys(("Identity", "SiLU", "ReLU", "ReLU6", "Hardswish", "Mish"), ()),
+    **dict.fromkeys(("Identity", "SiLU", "ReLU", "ReLU6", "Hardswish", "Mish", "Sigmoid"), ()),
 }
+_ALIASES = {"SyncBatchNorm": "BatchNorm2d", "NonDynamicallyQuantizableLinear": "Linear", "_LinearWithBias": "Linear"}
+_LAST_SETTINGS = {"Conv2d": ("padding_mode", "zeros"), "ConvTranspose2d": ("dilation", 1)}
+"""What follows the bias among a constructor's arguments, with its default."""
 
 
 def rebuild_torch_layer(saved: SavedModule) -> nn.Module:
-    kind = "BatchNorm2d" if saved.kind == "SyncBatchNorm" else saved.kind
+    """One of torch's own layers, with the pickled one's settings and tensors."""
+    kind = _ALIASES.get(saved.kind, saved.kind)
     if kind not in _SETTINGS:
         raise unknown_layer(saved)
     saved.require_only(*saved.tensors())
     arguments = [saved.setting(name) for name in _SETTINGS[kind]]
-    if kind == "Conv2d":
-        # A convolution without a bias records None; one that lost its bias records nothing.
-        arguments += [saved.get("_parameters").get("bias", True) is not None, saved.get("padding_mode", "zeros")]
+    if kind in ("Linear", *_LAST_SETTINGS):
+        # A layer without a bias records None; one that lost its bias records nothing.
+        arguments.append(saved.get("_parameters").get("bias", True) is not None)
+    if kind in _LAST_SETTINGS:
+        arguments.append(saved.get(*_LAST_SETTINGS[kind]))
     with torch.device("meta"):
         layer: nn.Module = getattr(nn, kind)(*arguments)
     load_strictly(layer, saved.tensors(), f"{saved.path}.")

@@ -1,7 +1,6 @@
-"""The layer list that YOLOv5, v7, v8 and 11 share: each layer names the earlier ones that feed it."""
+"""The layer list that the pickled YOLOs share: each layer names the earlier ones that feed it."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +9,28 @@ from detbake.core.errors import InputError
 from detbake.models.formats.checkpoint import Checkpoint
 from detbake.models.formats.origins import YOLO_CLASSES, require_upstream
 from detbake.models.formats.saved import TRUST_ADVICE, SavedModule
+from detbake.models.heads.field_codings import Masks
 from detbake.models.layers.yolo_blocks import rebuild
 from detbake.models.own_code import CUSTOM_ADVICE
 
-_OTHER_TASKS = {"Segment": "segmentation", "Pose|Keypoint": "pose", "OBB": "rotated-box", "Classify": "classification"}
-_BOXES_ONLY = "detbake exports box detectors only. To export its boxes alone, describe them with detbake.CustomModel"
-
 
 class YoloNetwork(nn.Module):
-    def __init__(self, saved: SavedModule, branches: Sequence[Sequence[nn.Module]]) -> None:
-        """`branches` holds, for each level, the modules that turn its features into its maps."""
+    """A pickled layer list without its decode.
+
+    Args:
+        saved: The pickled model.
+        branches: For each level, the modules that turn its features into its maps.
+        prototypes: The head's layer that makes mask prototypes, which are returned last.
+        trunks: For each level, a module that all its branches start with.
+    """
+
+    def __init__(
+        self,
+        saved: SavedModule,
+        branches: Sequence[Sequence[nn.Module]],
+        prototypes: SavedModule | None = None,
+        trunks: Sequence[nn.Module] = (),
+    ) -> None:
         super().__init__()
         layers = saved.child("model")
         *body, head = (layers.child(str(index)) for index in range(len(layers.children())))
@@ -27,14 +38,19 @@ class YoloNetwork(nn.Module):
         self.sources = [layer.setting("f") for layer in body]
         self.taps = head.setting("f")[: len(branches)]  # any beyond feed heads that only serve training
         self.head = nn.ModuleList(nn.ModuleList(level) for level in branches)
+        self.trunks = nn.ModuleList(trunks or [nn.Identity() for _ in branches])
+        self.proto = None if prototypes is None else rebuild(prototypes)
+        self.proto_takes_all = prototypes is not None and "feat_refine" in prototypes.children()
 
     def forward(self, x: Tensor) -> list[Tensor]:
+        """Every level's maps, and then any prototypes."""
         outputs: list[Tensor] = []
         for layer, source in zip(self.model, self.sources, strict=True):
             earlier = outputs or [x]
             outputs.append(layer(earlier[source] if isinstance(source, int) else [earlier[i] for i in source]))
-        levels = zip(self.taps, self.head, strict=True)
-        return [branch(outputs[tap]) for tap, level in levels for branch in level.children()]
+        features = [trunk(outputs[tap]) for tap, trunk in zip(self.taps, self.trunks, strict=True)]
+        maps = [branch(own) for own, level in zip(features, self.head, strict=True) for branch in level.children()]
+        return maps if self.proto is None else [*maps, self.proto(features if self.proto_takes_all else features[0])]
 
 
 def layer_kinds(checkpoint: Checkpoint) -> set[str]:
@@ -53,27 +69,22 @@ def is_ultralytics(checkpoint: Checkpoint) -> bool:
     return checkpoint.module.home.startswith("ultralytics") or head.get("reg_max") is not None
 
 
-def detection_head(checkpoint: Checkpoint, kinds: Sequence[str]) -> tuple[SavedModule, SavedModule]:
-    """The pickled model and its last layer, which must be one of `kinds` or, if it is trusted, derive from one."""
+def detection_head(checkpoint: Checkpoint, kinds: Collection[str]) -> tuple[SavedModule, SavedModule, str]:
+    """The pickled model, its last layer, and which of `kinds` that is or, if it is trusted, derives from."""
     assert checkpoint.module is not None
     *_, head = checkpoint.module.child("model").children().values()
     lineage = [kind.__name__ for kind in type(head.record).__mro__]
-    for pattern, task in _OTHER_TASKS.items():
-        if re.search(pattern, " ".join(lineage)):
-            raise InputError(f"layer {head} is a {task} head; {_BOXES_ONLY}")
+    if "Classify" in lineage:
+        raise InputError(f"layer {head} is a classification head, and detbake exports detectors only")
     if not set(lineage) & set(kinds):
         trust = "" if head.is_live else f". For a subclass of Detect: {TRUST_ADVICE}"
         raise InputError(f"unknown head {head}; {CUSTOM_ADVICE}{trust}")
-    return checkpoint.module, head
+    return checkpoint.module, head, next(kind for kind in lineage if kind in kinds)
 
 
-def require_no_extra_values(head: SavedModule, expected: int) -> None:
-    """Forks keep the name Detect for heads that predict more than a box and its scores."""
-    if (extra := head.get("no", expected) - expected) > 0:
-        raise InputError(
-            f"layer {head} predicts {extra} more values for each box than a detector does, as a head for landmarks "
-            f"(keypoints), masks or angles would; {_BOXES_ONLY}"
-        )
+def mask_coding(head: SavedModule) -> Masks:
+    """The prototypes of a segmentation head are twice as fine as its first level."""
+    return Masks(head.setting("nm"), head_strides(head)[0] // 2)
 
 
 def require_known_code(saved: SavedModule) -> None:
@@ -93,6 +104,7 @@ def is_stock(saved: SavedModule, head: SavedModule) -> bool:
 
 
 def input_channels(saved: SavedModule) -> int:
+    """How many channels the first layer takes: 1 or 3."""
     config = saved.get("yaml") or {}
     channels = config.get("channels", config.get("ch", 3))
     first = saved.child("model").child("0")
@@ -104,6 +116,7 @@ def input_channels(saved: SavedModule) -> int:
 
 
 def head_strides(head: SavedModule) -> tuple[int, ...]:
+    """Each level's stride, as the head records it."""
     stride = head.tensors().get("stride", head.get("stride"))
     if stride is None:
         raise InputError(f"tensor {head.name_of('stride')} is missing")
