@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 def evaluate(
     artifact: Annotated[Path, Argument(help="An ONNX file or an engine.")],
-    data: Annotated[Path, Option(help="COCO's JSON, YOLO's data.yaml, or a folder of Pascal VOC's XML files.")],
+    data: Annotated[Path, Option(help="COCO's JSON, YOLO's data.yaml, or a folder of VOC's XML or DOTA's text files.")],
     images: Annotated[Path | None, Option(help="The images' folder, if the labels do not lead to it.")] = None,
     names: Annotated[Path | None, Option(help="The model's classes, as the labels name them.")] = None,
     multi_label: LabelsOption = None,
@@ -92,8 +92,15 @@ def _print(result: "Evaluation") -> None:
         return "none" if value is None else f"{100 * value:.2f}"
 
     accuracy, best = result.accuracy, result.accuracy.best_f1
-    rows = [[name, row.labels, percent(row.map), percent(row.map50)] for name, row in accuracy.classes.items()]
-    print_table(["class", "labels", "mAP", "mAP50"], rows)
+    measured, further = accuracy.measured_fields, {f"{title} mAP": "not measured" for title in accuracy.fields}
+    for title, each in measured.items():
+        figures = f"{percent(each.map)}; mAP50 {percent(each.map50)}, mAP75 {percent(each.map75)}"
+        further[f"{title} mAP"] = f"{figures}; by {each.protocol}"
+    rows = [
+        [name, row.labels, *map(percent, (row.map, row.map50, *(each.classes[name] for each in measured.values())))]
+        for name, row in accuracy.classes.items()
+    ]
+    print_table(["class", "labels", "mAP", "mAP50", *(f"{title} mAP" for title in measured)], rows)
     by_size = {size: getattr(accuracy, f"map_{size}") for size in ("small", "medium", "large")}
     print_fields(
         {
@@ -104,6 +111,7 @@ def _print(result: "Evaluation") -> None:
             "mAP75": percent(accuracy.map75),
             "by size": ", ".join(f"{size} {percent(value)}" for size, value in by_size.items()),
             "best F1": best.describe() if best else "none, as no detection is right",
+            **further,
         }
     )
     for note in accuracy.notes:

@@ -84,6 +84,12 @@ class Detections:
         count = np.count_nonzero(self.scores >= np.float32(conf))
         return self if count == len(self) else replace(self[:count], truncated=False)
 
+    def compacted(self) -> "Detections":
+        """The same detections in the least memory, for keeping many. Masks are computed, and held as RLE."""
+        size, kinds = (self.height, self.width), {declared: kind_of(declared) for declared in self.columns}
+        columns = {each: kind.from_served(kind.to_served(self.columns[each]), size) for each, kind in kinds.items()}
+        return replace(self, columns=columns)
+
     @classmethod
     def from_outputs(
         cls, outputs: Tensors, row: int, at: Placement, metadata: Metadata, source: str | None = None

@@ -18,6 +18,8 @@ _LARGEST_JSON = 32 << 20
 
 @dataclass(frozen=True)
 class OutputKind:
+    """A kind of file that a later run may replace."""
+
     name: str
     """With its article, for messages."""
     recognises: Callable[[Path], bool]
@@ -63,7 +65,7 @@ def _is_detections(path: Path) -> bool:
 def _is_coco_results(path: Path) -> bool:
     """The format has no room for a mark. Ours shows in its spacing, its order of keys and its unrounded scores."""
     head = _head(path)
-    row = rb'\[\{"image_id": [^{}]+, "category_id": [^{}]+, "bbox": \[[^{}]+\], "score": (\d\.\d+(?:e-\d+)?)\}'
+    row = rb'\[\{"image_id": [^{}]+, "category_id": [^{}]+, "bbox": \[[^{}]+\], "score": (\d\.\d+(?:e-\d+)?)[},]'
     if match := re.match(row, head):
         return struct.unpack("f", struct.pack("f", float(match[1])))[0] == float(match[1])
     return head == b"[]"

@@ -29,6 +29,8 @@ FAIR_THRESHOLD = 0.01
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `evaluate` measured, and the labels and detections that it measured it on."""
+
     accuracy: Accuracy
     metadata: Metadata
     """With the NMS settings that were used."""
@@ -39,6 +41,7 @@ class Evaluation:
 
     @property
     def protocol(self) -> str:
+        """How the boxes were scored, in words."""
         cap = self.accuracy.detection_cap
         counted = f"the {cap} best detections for each class and image"
         if cap is None:
@@ -50,8 +53,13 @@ class Evaluation:
 
     def to_dict(self) -> dict[str, Any]:
         """What `eval --json` writes."""
-        figures = {name: value for name, value in asdict(self.accuracy).items() if name != "curves"}
+        figures = {name: value for name, value in asdict(self.accuracy).items() if name not in ("curves", "fields")}
         protocol = {"labels": self.dataset.description, "photos": len(self.found), "runtime": self.runtime}
+        for title, measured in self.accuracy.measured_fields.items():
+            protocol[f"{title}_map"] = measured.protocol
+            for name, row in figures["classes"].items():
+                row[f"{title}_map"] = measured.classes[name]
+        figures |= self.accuracy.field_figures()
         return figures | {"protocol": protocol | {"precision": self.metadata.precision, **asdict(self.metadata.nms)}}
 
     def coco_results(self) -> list[dict[str, Any]]:
@@ -71,11 +79,11 @@ def evaluate(
     device: Device = "auto",
     metadata: PathLike | None = None,
 ) -> Evaluation:
-    """Measure an artifact's COCO mAP on labelled images.
+    """Measure an artifact's COCO mAP on labelled images: that of its boxes, and of any masks, keypoints or angles.
 
     Args:
         artifact: An ONNX file or an engine.
-        data: COCO's JSON, YOLO's data.yaml, or a folder of Pascal VOC's XML files.
+        data: COCO's JSON, YOLO's data.yaml, or a folder of Pascal VOC's XML or DOTA's text files.
         images: The images' folder, if the labels do not lead to it.
         names: The model's classes as the labels name them, or a file of them.
         multi_label: Replaces the exported setting.
@@ -99,7 +107,7 @@ def evaluate(
     with Detector(artifact, conf=conf, multi_label=multi_label, **options) as detector:
         categories = dataset.categories_for(_class_names(detector.metadata, names))
         paths = [image.path for image in dataset.images]
-        found = list(track(detector.stream(paths), "Detecting", len(paths)))
+        found = [result.compacted() for result in track(detector.stream(paths), "Detecting", len(paths))]
         accuracy = measure_accuracy(dataset, found, categories, detector.metadata.nms.max_det)
         return Evaluation(accuracy, detector.metadata, detector.runtime, dataset, found, categories)
 

@@ -12,6 +12,9 @@ from detbake.core.errors import InputError
 log = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"})
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".flv", ".wmv"}
+)
 _OTHER_IMAGES = frozenset({".heic", ".heif", ".avif", ".gif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw"})
 
 File = TypeVar("File", bound=PurePath)
@@ -24,10 +27,13 @@ def list_images(source: Path) -> list[Path]:
 
 
 def only_images(files: Iterable[File], folder: object) -> list[File]:
-    """Of the `files` in a `folder`. Labels and the like are passed over in silence, but an image never is."""
+    """The images among a folder's `files`. Labels and the like are left out in silence, but no image or video is."""
     files = list(files)
     if others := [file for file in files if file.suffix.lower() in _OTHER_IMAGES]:
         log.warning("leaving out images of a kind that is not read: %d, such as %s", len(others), others[0])
+    if videos := [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]:
+        advice = "A folder stands for its images; `predict` reads a video that is named by itself"
+        log.warning("leaving out the videos in %s: %d, such as %s. %s", folder, len(videos), videos[0], advice)
     if not (images := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]):
         raise InputError(f"{folder} holds no images ({' '.join(sorted(IMAGE_SUFFIXES))})")
     return images

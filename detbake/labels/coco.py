@@ -48,7 +48,10 @@ def read_coco(path: Path, images: Path | None) -> Dataset:
     columns = (to_corners(boxes, written.order).tolist(), is_crowd.tolist(), areas.clip(min=0).tolist())
     for record, corners, crowd, area in zip(annotations, *columns, strict=True):
         category = index_of[id_text(record["category_id"])]
-        labels[id_text(record["image_id"])].append(Label(tuple(corners), category, crowd, area or None))
+        label = Label(
+            tuple(corners), category, crowd, area or None, record.get("segmentation"), record.get("keypoints")
+        )
+        labels[id_text(record["image_id"])].append(label)
     files, finder = {key: as_path(str(record["file_name"])) for key, record in entries.items()}, Finder()
     folder = images or _find_folder(path, next(iter(files.values()), Path()), finder)
     return Dataset(

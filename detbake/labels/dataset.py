@@ -19,6 +19,8 @@ from detbake.labels.paths import absolute
 
 
 class Label(NamedTuple):
+    """One labelled object."""
+
     box: tuple[float, float, float, float]
     """Corners, in pixels or, where the image says so, in fractions of its sides."""
     category: int
@@ -26,11 +28,23 @@ class Label(NamedTuple):
     is_ignored: bool = False
     """A crowd or a difficult object: neither finding it nor missing it counts."""
     area: float | None = None
-    """COCO's, which is that of the outline. It only decides the size class."""
+    """COCO's, which is that of the outline. It decides the size class, and the scale of OKS."""
+    segmentation: Any = None
+    """As in COCO: polygons, each a list of x and y, or an RLE. `labels.shapes` checks and reads it."""
+    keypoints: Any = None
+    """As in COCO: a list of x, y and visibility. The same module checks and reads it."""
+
+
+def polygon_label(points: list[float], category: int) -> Label:
+    """The label of one polygon, given as x1, y1, x2, y2 and so on."""
+    x, y = points[::2], points[1::2]
+    return Label((min(x), min(y), max(x), max(y)), category, segmentation=[points])
 
 
 @dataclass(frozen=True)
 class LabelledImage:
+    """An image's file, its id in the labels, and its objects."""
+
     path: Path
     id: int | str
     labels: Sequence[Label]
@@ -51,6 +65,8 @@ class LabelledImage:
 
 @dataclass(frozen=True)
 class Dataset:
+    """Labelled images, in whatever format they were read from."""
+
     source: Path
     description: str
     """The format, and whatever was assumed about it."""
@@ -62,9 +78,12 @@ class Dataset:
     """Besides `source`."""
     other_box_formats: Sequence[str] = ()
     """For boxes that were read as COCO's x, y, width, height: the other formats that their numbers allow."""
+    keypoint_sigmas: Sequence[float] | None = None
+    """For OKS, where the labels give their own."""
 
     @property
     def files(self) -> list[Path]:
+        """Every file of the labels, and every image."""
         return [self.source, *self.label_files, *(image.path for image in self.images)]
 
     def categories_for(self, model_names: Sequence[str]) -> np.ndarray:
@@ -87,7 +106,7 @@ class Dataset:
 
 
 def numbers(values: Any, count: int, place: str) -> list[float]:
-    """`place` names the values in errors."""
+    """A list of `count` finite numbers, or else an InputError that names `place`."""
     try:
         result = [float(value) for value in values] if isinstance(values, list) else []
         if len(result) == count and all(map(math.isfinite, result)):

@@ -6,6 +6,7 @@ from pathlib import Path
 from detbake.core.errors import InputError
 from detbake.labels.coco import read_coco
 from detbake.labels.dataset import Dataset
+from detbake.labels.dota import dota_files, read_dota
 from detbake.labels.paths import Finder
 from detbake.labels.voc import read_voc
 from detbake.labels.yolo import read_yolo
@@ -17,7 +18,7 @@ def read_dataset(source: Path, images: Path | None = None) -> Dataset:
     """Read labels in any format.
 
     Args:
-        source: COCO's JSON, YOLO's data.yaml or its folder, or Pascal VOC's XML files.
+        source: COCO's JSON, YOLO's data.yaml or its folder, Pascal VOC's XML files, or DOTA's text files.
         images: The images' folder, where the labels do not lead to it.
 
     Returns:
@@ -30,8 +31,12 @@ def read_dataset(source: Path, images: Path | None = None) -> Dataset:
         if path and not os.path.exists(path):  # noqa: PTH110 (Path raises for an overlong name)
             raise InputError(f"{path} does not exist")
     source = Finder().first(source / "data.yaml", source / "data.yml") or source
-    reader = read_voc if source.is_dir() else _READERS.get(source.suffix.lower(), read_voc)
-    dataset = reader(source, images)
+    if not source.is_dir() and (reader := _READERS.get(source.suffix.lower())):
+        dataset = reader(source, images)
+    elif files := dota_files(source):
+        dataset = read_dota(source, files, images)
+    else:
+        dataset = read_voc(source, images)
     if absent := [image.path for image in dataset.images if not os.path.isfile(image.path)]:  # noqa: PTH113
         raise InputError(
             f"{len(absent)} of the {len(dataset.images)} images of {source} are missing, as {absent[0]} is"

@@ -2,8 +2,8 @@
 
 import reprlib
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +38,14 @@ class ImageResult:
     size: Size | None = None
     file_name: str | None = None
     """Where a COCO result gives one beside its id."""
+    further: Mapping[str, Any] = field(default_factory=dict)
+    """Every other key, with its value for each detection. It is unchecked, since only a model's own fields are read."""
 
 
 @dataclass(frozen=True)
 class Results:
+    """A file of detections."""
+
     source: Path
     is_coco: bool
     """COCO results have no entry for an image without detections."""
@@ -64,7 +68,7 @@ def read_results(path: Path) -> Results:
     is_coco = bool(records) and isinstance(records[0][1], dict) and "bbox" in records[0][1]
     fields = _COCO_FIELDS if is_coco else _IMAGE_FIELDS
     for place, record in records:
-        if absent := [field for field in fields if not isinstance(record, dict) or record.get(field) is None]:
+        if absent := [key for key in fields if not isinstance(record, dict) or record.get(key) is None]:
             raise InputError(
                 f"{place}: it has no {absent[0]}. Expected JSON Lines with {', '.join(_IMAGE_FIELDS)} for each image, "
                 f"or COCO results with {', '.join(_COCO_FIELDS)} for each detection"
@@ -92,7 +96,7 @@ def _records(path: Path) -> list[_Record]:
 def _image(place: str, record: dict[str, Any]) -> ImageResult:
     if record.get("frame") is not None:
         raise InputError(f"{place}: it is a video's frame; save the frames as images, and detect in those")
-    columns = [record[field] for field in _IMAGE_FIELDS[1:]]
+    columns = [record[key] for key in _IMAGE_FIELDS[1:]]
     if (names := record.get("class_names")) is not None:
         columns.append(names)
     if not all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
@@ -102,7 +106,9 @@ def _image(place: str, record: dict[str, Any]) -> ImageResult:
         raise InputError(f"{place}: the box {backwards[0].tolist()} ends before it starts; write x1, y1, x2, y2")
     classes, size = list(map(id_text, record["class_ids"])), recorded_size(record, place)
     names = None if names is None else list(map(str, names))
-    return ImageResult(str(record["source"]), boxes, _scores(record["scores"], place), classes, names, size)
+    further = {key: value for key, value in record.items() if key not in _IMAGE_FIELDS and value is not None}
+    scores = _scores(record["scores"], place)
+    return ImageResult(str(record["source"]), boxes, scores, classes, names, size, further=further)
 
 
 def _coco_images(records: Sequence[_Record]) -> list[ImageResult]:
@@ -112,12 +118,14 @@ def _coco_images(records: Sequence[_Record]) -> list[ImageResult]:
         if min(box[2:]) < 0:
             raise InputError(f"{place}: its bbox {box} has a negative side; it must be {COCO_FORMAT}")
         file_name = str(record["file_name"]) if record.get("file_name") else None
-        row = (box, _scores([record["score"]], place)[0], id_text(record["category_id"]))
+        row = (box, _scores([record["score"]], place)[0], id_text(record["category_id"]), record)
         by_image[id_text(record["image_id"]), file_name].append(row)
     images = []
     for (name, file_name), rows in by_image.items():
-        boxes, scores, classes = zip(*rows, strict=True)
-        images.append(ImageResult(name, np.array(boxes), np.array(scores), classes, file_name=file_name))
+        boxes, scores, classes, own = zip(*rows, strict=True)
+        keys = {key for record in own for key, value in record.items() if value not in (None, [])} - set(_COCO_FIELDS)
+        further = {key: [record.get(key) for record in own] for key in keys}
+        images.append(ImageResult(name, np.array(boxes), np.array(scores), classes, None, None, file_name, further))
     return images
 
 

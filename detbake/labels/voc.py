@@ -58,7 +58,7 @@ def _label_files(source: Path, finder: Finder) -> list[Path]:
         files = [file for file in files if file.suffix.lower() == ".xml" or file == source]
     if not files:
         raise InputError(
-            f"{source} holds no labels: give COCO's JSON, YOLO's data.yaml, or a folder of VOC's XML files"
+            f"{source} holds no labels: give COCO's JSON, YOLO's data.yaml, or a folder of VOC's XML or DOTA's text"
         )
     return list(dict.fromkeys(files))
 

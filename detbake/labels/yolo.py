@@ -10,7 +10,7 @@ from typing import Any
 from detbake.core.errors import InputError
 from detbake.core.files import read_text
 from detbake.images.sources import list_images
-from detbake.labels.dataset import Dataset, LabelledImage, image_ids
+from detbake.labels.dataset import Dataset, LabelledImage, image_ids, numbers
 from detbake.labels.names import ordered_names
 from detbake.labels.parsing import read_yaml
 from detbake.labels.paths import Finder, absolute, as_path, folded
@@ -37,7 +37,17 @@ def read_yolo(path: Path, images: Path | None) -> Dataset:
         LabelledImage(file, key, rows, in_fractions=True)
         for file, key, rows in zip(files, image_ids(files), labels, strict=True)
     ]
-    return Dataset(path, description, names, range(len(names)), labelled, list(filter(None, label_files)))
+    used, sigmas = list(filter(None, label_files)), _keypoint_sigmas(settings.get("kpt_oks_sigmas"), path)
+    return Dataset(path, description, names, range(len(names)), labelled, used, keypoint_sigmas=sigmas)
+
+
+def _keypoint_sigmas(entry: Any, path: Path) -> list[float] | None:
+    if not entry:
+        return None
+    sigmas = numbers(entry, len(entry), f"{path}, kpt_oks_sigmas")
+    if min(sigmas) <= 0:
+        raise InputError(f"{path}: each of kpt_oks_sigmas must be over 0; got {min(sigmas):g}")
+    return sigmas
 
 
 def _validation_images(path: Path, settings: dict[str, Any], finder: Finder) -> list[Path]:

@@ -8,10 +8,12 @@ import numpy as np
 
 from detbake.core.errors import InputError
 from detbake.core.files import read_text
-from detbake.labels.dataset import Label, numbers
+from detbake.labels.dataset import Label, numbers, polygon_label
 
 _SLACK = 0.01
 """Labelling tools let a box reach a little outside the image."""
+_CORNER_SLACK = 0.5
+"""A rotated box that the edge cuts off has corners well outside the image."""
 _NO_KEYPOINTS: tuple[object, ...] = ([], "none")
 _ROWS_TO_TELL_BY = 1000
 
@@ -37,11 +39,12 @@ def read_label_files(
         shape = _infer_keypoints(files, source)
     else:
         shape = None if kpt_shape in _NO_KEYPOINTS else _keypoint_shape(kpt_shape, source)
-    labels = [[_label(fields, place, classes, shape) for place, fields in _rows(file)] for file in files]
-    return labels, "YOLO text" + (f" (the boxes of labels with {shape[0]} keypoints)" if shape else "")
+    labels = [[_label(fields, place, classes, shape) for place, fields in text_rows(file)] for file in files]
+    return labels, "YOLO text" + (f" with {shape[0]} keypoints" if shape else "")
 
 
-def _rows(file: Path | None) -> Iterator[tuple[str, list[str]]]:
+def text_rows(file: Path | None) -> Iterator[tuple[str, list[str]]]:
+    """The place and the words of each line of a label file that is not empty or a comment."""
     for number, line in enumerate(read_text(file).splitlines() if file else (), 1):
         if fields := line.partition("#")[0].split():
             yield f"{file} line {number}", fields
@@ -62,23 +65,28 @@ def _label(fields: list[str], place: str, classes: int, keypoints: tuple[int, in
     category, *values = numbers(fields, count, f"{place}, {layout}")
     if not (category.is_integer() and 0 <= category < classes):
         raise InputError(f"{place}: class {fields[0][:20]} is not one of 0 to {classes - 1}")
-    values = values if is_polygon else values[:4]
-    if min(values) < -_SLACK or max(values) > 1 + _SLACK:
+    values, points = (values, []) if is_polygon else (values[:4], values[4:])
+    slack = _CORNER_SLACK if len(values) == 8 else _SLACK
+    if min(values) < -slack or max(values) > 1 + slack:
         raise InputError(
             f"{place}: coordinates must be fractions of the image, from 0 to 1; got {' '.join(fields)[:80]}"
         )
     if is_polygon:
-        return Label((min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])), int(category))
+        return polygon_label(values, int(category))
     x, y, width, height = values
     if min(width, height) < 0:
         raise InputError(f"{place}: its box has a negative side")
-    return Label((x - width / 2, y - height / 2, x + width / 2, y + height / 2), int(category))
+    if keypoints and keypoints[1] == 2:  # without a visibility, a point that was not labelled is at 0, 0 or negative
+        pairs = zip(points[::2], points[1::2], strict=True)
+        points = [value for pair in pairs for value in (*pair, float(min(pair) >= 0 and max(pair) > 0))]
+    box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+    return Label(box, int(category), keypoints=points or None)
 
 
 def _infer_keypoints(files: Sequence[Path | None], source: Path) -> tuple[int, int] | None:
     """For a data.yaml without `kpt_shape`. Rows with keypoints all have one length, and polygons seldom do."""
     long_rows: list[list[float]] = []
-    for place, fields in (row for file in files for row in _rows(file) if len(row[1]) > 6):
+    for place, fields in (row for file in files for row in text_rows(file) if len(row[1]) > 6):
         if long_rows and len(fields) != len(long_rows[0]):
             return None
         long_rows.append(numbers(fields, len(fields), place))

@@ -7,11 +7,13 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+import cv2
 import jinja2
 import numpy as np
 from PIL import Image
 
 from detbake.core.detections import Detections
+from detbake.core.fields import kind_of
 from detbake.core.settings import Device
 from detbake.deploy.artifact_files import is_engine
 from detbake.deploy.detector import Detector
@@ -26,6 +28,8 @@ from detbake.validation.results import Link, Validation
 _WORST_IMAGES = 4
 _IMAGE_SIDE = 720
 _MOST_BOXES = 60
+_MOST_OUTLINES = 10
+"""Of one mask's parts and holes."""
 _TIMED_RUNS = 20
 
 
@@ -39,13 +43,41 @@ class _Image:
     """The reference's boxes and the artifact's, in pixels of the shown image."""
 
 
+@dataclass
+class _PathCanvas:
+    """Gathers what the kinds of field draw of one detection, as the data of an SVG path."""
+
+    scale: float
+    path: str = ""
+
+    def tint(self, crop: np.ndarray, left: int, top: int) -> None:
+        """Only the outline is drawn, so that both sides' masks can be seen."""
+        if crop.size:
+            pixels = np.ascontiguousarray(crop, np.uint8)
+            outlines = cv2.findContours(pixels, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
+            for outline in sorted(outlines, key=len)[-_MOST_OUTLINES:]:
+                self.polygon(cv2.approxPolyDP(outline, 0.5 / self.scale, True)[:, 0] + (left + 0.5, top + 0.5))
+
+    def line(self, points: np.ndarray) -> None:
+        self.path += "M" + " ".join(f"{value:.1f}" for value in (points * self.scale).flat)
+
+    def polygon(self, points: np.ndarray) -> None:
+        self.line(points)
+        self.path += "Z"
+
+    def dot(self, point: np.ndarray, number: int) -> None:
+        self.polygon(point + np.array([(-3, 0), (0, -3), (3, 0), (0, 3)]) / self.scale)
+
+
 def validation_page(result: Validation, device: Device, metadata: Path | None) -> bytes:
+    """The HTML of `validate --report`. Each artifact that ran is timed, on `device` or with its `metadata` file."""
     images = [_worst_images(link) for link in result.links]
     timings = [_time(link, device, metadata) for link in result.artifacts]
     return _render("validation.html", result=result, photos=images, timings=timings)
 
 
 def evaluation_page(artifact: Path, result: Evaluation) -> bytes:
+    """The HTML of `eval --report`."""
     return _render("evaluation.html", artifact=artifact, result=result)
 
 
@@ -87,8 +119,24 @@ def _image(expected: Detections, found: Detections) -> _Image:
 
 
 def _boxes(side: Detections, other: Detections, scale: float) -> list[dict[str, Any]]:
+    is_upright = side.corners is None
     rows = zip((side.boxes * scale).tolist(), side.class_names, side.scores.tolist(), match(side, other), strict=True)
     return [
-        {"corners": [round(n, 1) for n in box], "label": f"{name} {score:.2f}", "is_alone": partner < 0}
-        for box, name, score, partner in list(rows)[:_MOST_BOXES]
+        {
+            "corners": [round(n, 1) for n in box],
+            "is_upright": is_upright,
+            "path": _path(side[index], scale),
+            "label": f"{name} {score:.2f}",
+            "is_alone": partner < 0,
+        }
+        for index, (box, name, score, partner) in enumerate(list(rows)[:_MOST_BOXES])
     ]
+
+
+def _path(one: Detections, scale: float) -> str:
+    canvas = _PathCanvas(scale)
+    for declared, column in one.columns.items():
+        kind_of(declared).draw(canvas, column, 0)
+    if (corners := one.corners) is not None:
+        canvas.polygon(corners[0])
+    return canvas.path

@@ -15,8 +15,10 @@ from pyarrow import fs
 from detbake.core import output_kinds
 from detbake.core.addresses import may_hold_credentials
 from detbake.core.errors import InputError
+from detbake.core.fields import Field, kind_of
 from detbake.core.output_kinds import OutputKind
 from detbake.core.outputs import check_outputs, is_stream, write_errors, write_together
+from detbake.core.settings import Layout
 
 Record = dict[str, Any]
 """What `Detections.to_dict` gives."""
@@ -52,12 +54,25 @@ def locate(place: str) -> tuple[fs.FileSystem, str]:
         raise InputError(f"cannot open {place}: {error}") from error
 
 
+def _column_type(layout: Layout | dict[str, Layout]) -> pa.DataType:
+    """The type of one detection's value, given its kind's `json_layout`."""
+    if isinstance(layout, dict):
+        return pa.struct({key: _column_type(inner) for key, inner in layout.items()})
+    shape, dtype = layout
+    if shape:
+        return pa.list_(_column_type((shape[1:], dtype)))
+    return pa.float64() if dtype == "float32" else pa.type_for_alias(dtype)  # JSON's rounded numbers are doubles
+
+
 class Ledger(ABC):
+    """Where a run's results go, beside its settings and its list of unreadable images."""
+
     def __init__(self, place: str, notes: str, overwrite: bool) -> None:
         """The files about the run have names that start with `place` and `notes`."""
         self.place, self.unreadable = place, f"{place.rstrip('/')}{notes}unreadable.txt"
         self._files, self._path = locate(place)
         self._notes, self._overwrite = self._path.rstrip("/") + notes, overwrite
+        self._fields: Sequence[Field] = ()
         self._is_local = isinstance(self._files, fs.LocalFileSystem)
 
     def check(self, inputs: Sequence[Path]) -> None:
@@ -65,8 +80,20 @@ class Ledger(ABC):
         if self._is_local:
             check_outputs(self._outputs(), inputs, self._overwrite)
 
-    def resume(self, settings: dict[str, Any]) -> set[str]:
-        """The images that are done. Results of other `settings` are never added to; with `overwrite` they go."""
+    def resume(self, settings: dict[str, Any], fields: Sequence[Field] = ()) -> set[str]:
+        """Start a run, or go on with an earlier one.
+
+        Args:
+            settings: Results of other settings are never added to; with `overwrite` they are removed.
+            fields: The model's further fields, which each record will hold.
+
+        Returns:
+            The images that are done.
+
+        Raises:
+            InputError: The place holds something else.
+        """
+        self._fields = fields
         manifest = f"{self._notes}run.json"
         with write_errors(self.place):
             if self._holds_anything():
@@ -82,13 +109,16 @@ class Ledger(ABC):
         return set()
 
     def list_unreadable(self, problems: Sequence[str]) -> None:
+        """Write the list of unreadable images, with a line for each problem."""
         self._write(f"{self._notes}unreadable.txt", "".join(f"{line}\n" for line in problems).encode(errors="replace"))
 
     @abstractmethod
-    def add(self, records: Sequence[Record]) -> None: ...
+    def add(self, records: Sequence[Record]) -> None:
+        """Take the results of some images."""
 
     @abstractmethod
-    def flush(self) -> None: ...
+    def flush(self) -> None:
+        """Write every result that was added."""
 
     @abstractmethod
     def _holds_anything(self) -> bool: ...
@@ -129,16 +159,20 @@ class Ledger(ABC):
 
 
 class JsonLines(Ledger):
+    """One local file, with a line for each image."""
+
     def __init__(self, path: Path, overwrite: bool = False) -> None:
         if is_stream(path) and not path.is_dir():
             raise InputError(f"--ray reads its output back in order to resume, so {path} must be a regular file")
         super().__init__(str(path), ".", overwrite)
 
     def add(self, records: Sequence[Record]) -> None:
+        """Append them at once."""
         with write_errors(self.place), Path(self._path).open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
 
     def flush(self) -> None:
+        """Make the file, if no result has."""
         self.add([])
 
     def _outputs(self) -> list[tuple[Path, OutputKind]]:
@@ -167,19 +201,26 @@ class JsonLines(Ledger):
 
 
 class Parquet(Ledger):
+    """A folder of parts, with a row for each image and a column for each of its record's keys."""
+
     def __init__(self, folder: str, overwrite: bool = False) -> None:
         super().__init__(folder, "/_", overwrite)
         self._records: list[Record] = []
 
     def add(self, records: Sequence[Record]) -> None:
+        """Keep them until there are enough for a part."""
         self._records += [{"truncated": False} | record for record in records]
         if len(self._records) >= _ROWS_A_PART:
             self.flush()
 
     def flush(self) -> None:
+        """Write a part."""
         records, self._records = self._records, []  # if this is interrupted, the images are done again and not twice
         if records:
-            pq.write_table(pa.Table.from_pylist(records, _SCHEMA), buffer := pa.BufferOutputStream())
+            further = [(each.name, pa.list_(_column_type(kind_of(each).json_layout(each)))) for each in self._fields]
+            pq.write_table(
+                pa.Table.from_pylist(records, pa.schema([*_SCHEMA, *further])), buffer := pa.BufferOutputStream()
+            )
             self._write(f"{self._path}/part-{secrets.token_hex(8)}.parquet", buffer.getvalue().to_pybytes())
 
     def _entries(self) -> list[fs.FileInfo]:

@@ -177,10 +177,10 @@ class _Chain:
                 f"It was exported from {metadata.origin.checkpoint}, whose SHA-256 is not this checkpoint's"
             )
         fits = metadata.size == model.size if model.fixed_size else not np.remainder(metadata.size, model.stride).any()
-        if len(metadata.class_names) != model.classes or not fits:
+        if len(metadata.class_names) != model.classes or metadata.fields != model.decoder.fields or not fits:
             link.state, link.fault = (
                 "failed",
-                Fault("network", "its classes or its size are those of another model", OTHER_CHECKPOINT),
+                Fault("network", "its fields, its classes or its size are those of another model", OTHER_CHECKPOINT),
             )
             return
         try:
@@ -213,7 +213,8 @@ class _Chain:
         with Detector(link.artifact, conf=conf, **options) as detector:
             is_function = link.metadata.nms_form == "plugin" and not engine
             link.runtime = detector.runtime + "; the NMS node ran as its ONNX function, not as the plugin" * is_function
-            return list(track(detector.stream(self.images), f"Detecting with {link.artifact.name}", len(self.images)))
+            results = track(detector.stream(self.images), f"Detecting with {link.artifact.name}", len(self.images))
+            return [found.compacted() for found in results]
 
     @cached_property
     def _doubts(self) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from detbake.core.detections import Detections
 from detbake.core.errors import InputError
+from detbake.core.fields import Column, Field, kind_of
 from detbake.evaluation.metrics.fidelity import FLOOR, match
 from detbake.labels.box_formats import infer_box_format, to_corners
 from detbake.labels.coco import id_text
@@ -26,6 +27,8 @@ _Numbering = dict[str, int]
 
 @dataclass(frozen=True)
 class ExpectedFile:
+    """The file of `--expected`, with its entries paired with the images."""
+
     results: Results
     entries: dict[int, ImageResult]
     """By the index of each image that the file has an entry for."""
@@ -36,6 +39,8 @@ class ExpectedFile:
 
 @dataclass(frozen=True)
 class Expected:
+    """That file's detections, ready to be compared."""
+
     indices: list[int]
     """The images that are compared."""
     detections: list[Detections]
@@ -89,16 +94,23 @@ def align(file: ExpectedFile, found: Sequence[Detections], names: Sequence[str],
     """
     corners, rounding = _corners(file, found)
     most = max(len(entry.scores) for entry in file.results.images)
+    templates = {
+        index: replace(found[index], boxes=corners[index], columns=_columns(entry, found[index], file.results.source))
+        for index, entry in file.entries.items()
+    }
 
     def numbered(numbering: _Numbering) -> dict[int, Detections]:
         return {
-            index: _detections(entry, corners[index], _class_ids(entry, numbering, names), found[index], names, most)
+            index: _detections(entry, _class_ids(entry, numbering, names), templates[index], names, most)
             for index, entry in file.entries.items()
         }
 
     readings = {words: numbered(numbering) for words, numbering in _numberings(file, names, dataset).items()}
     words = max(readings, key=lambda key: sum((match(d, found[n]) >= 0).sum() for n, d in readings[key].items()))
     notes = [*file.notes, *([f"Its category ids were read as {words}"] if file.results.is_coco else [])]
+    for declared in found[0].columns:
+        if lacking := sum(len(each.boxes) > 0 and declared not in each.columns for each in templates.values()):
+            notes.append(f"{declared.name} were not compared in {lacking} images, for which the file has none")
     lowest = min(entry.scores.min(initial=1) for entry in file.results.images)
     is_noisy = lowest < _NOISE <= max(entry.scores.max(initial=0) for entry in file.entries.values()) / 2
     conf = _NOISE if is_noisy else max(float(lowest), FLOOR)
@@ -165,16 +177,30 @@ def _class_ids(entry: ImageResult, numbering: _Numbering, names: Sequence[str]) 
     return [numbering[k] if k in numbering and names[numbering[k]] == name else names.index(name) for k, name in rows]
 
 
+def _columns(entry: ImageResult, like: Detections, source: Path) -> dict[Field, Column]:
+    """Those of the model's further fields that an entry has, in the file's order."""
+    columns = {}
+    for declared in like.columns:
+        if (values := entry.further.get(declared.name, entry.further.get(declared.coco_key))) is None:
+            continue
+        try:
+            if not isinstance(values, list) or len(values) != len(entry.scores):
+                raise ValueError("there must be a value for each box")
+            columns[declared] = kind_of(declared).from_json(declared, values, (like.height, like.width))
+        except (ValueError, TypeError, OverflowError) as error:
+            raise InputError(f"cannot read the {declared.name} of {entry.name} in {source}: {error}") from error
+    return columns
+
+
 def _detections(
-    entry: ImageResult, corners: np.ndarray, class_ids: list[int], like: Detections, names: Sequence[str], most: int
+    entry: ImageResult, class_ids: list[int], template: Detections, names: Sequence[str], most: int
 ) -> Detections:
-    order = np.argsort(-entry.scores, kind="stable")
-    ordered = np.array(class_ids, np.int32)[order]
-    return replace(
-        like,
-        boxes=corners[order],
-        scores=entry.scores[order].astype(np.float32),
-        class_ids=ordered,
-        class_names=[names[class_id] for class_id in ordered.tolist()],
-        truncated=len(order) == most >= _LEAST_CAP,
+    """`template` has the entry's image, boxes and further fields."""
+    unordered = replace(
+        template,
+        scores=entry.scores.astype(np.float32),
+        class_ids=np.array(class_ids, np.int32),
+        class_names=[names[class_id] for class_id in class_ids],
+        truncated=len(class_ids) == most >= _LEAST_CAP,
     )
+    return unordered[np.argsort(-entry.scores, kind="stable")]

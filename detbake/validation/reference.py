@@ -26,6 +26,8 @@ _MOST_PAIRS = 30_000
 
 @dataclass(frozen=True)
 class Reference:
+    """What the checkpoint finds in each image, and what that asks of NMS."""
+
     found: list[Detections]
     """Down to the lowest scores."""
     candidates: list[int]
@@ -51,7 +53,7 @@ def run_reference(model: Model, metadata: Metadata, images: Sequence[Path]) -> R
         canvas, at = fit(read_image(image), replace(metadata, preprocess=model.preprocess))
         heads = model.network(torch.from_numpy(normalise(canvas[None], model.preprocess)))
         candidates = reference_candidates(model.decoder, heads, canvas.shape[:2], max(most, _MOST_PAIRS))
-        reference.found.append(reference_detections(candidates, at, metadata, lowest, str(image)))
+        reference.found.append(reference_detections(candidates, at, metadata, lowest, str(image)).compacted())
         boxes, scores = candidates["boxes"], candidates["scores"]
         reference.candidates.append(len(ranked_pairs(scores[0], nms, np.iinfo(np.int32).max)[0]))
         reference.static_limits.append(_static_limit(boxes[0], scores[0], nms))

@@ -25,6 +25,8 @@ _RUN_ELSEWHERE = "validate an engine on the machine that it was built for, or gi
 
 @dataclass(frozen=True)
 class Fault:
+    """Why a link failed, and what to try."""
+
     stage: Stage | None
     """None where no stage is to blame, as when nothing was detected."""
     reason: str
@@ -62,10 +64,12 @@ class Link:
 
     @property
     def tolerance(self) -> Tolerance:
+        """What it is held to."""
         return PIPELINE_TOLERANCE if self.is_pipeline else TOLERANCES[self.metadata.precision]
 
     @property
     def title(self) -> str:
+        """Such as "FP16 engine"."""
         return f"{self.metadata.precision.upper()} {'engine' if is_engine(self.artifact) else 'ONNX'}"
 
     def cells(self) -> dict[str, str]:
@@ -85,7 +89,10 @@ class Link:
         }
 
     def remarks(self) -> list[str]:
+        """What there is to say besides its row in the table."""
         remarks = [str(self.fault or ""), self.first_layer and f"Layers: {self.first_layer}", *self.notes]
+        for name, figures in (self.comparison.figures()["fields"] if self.comparison else {}).items():
+            remarks.append(_describe_field(name, **figures))
         if self.overrides:
             flags = " ".join(f"--set {key}={value}" for key, value in self.overrides.items())
             remarks.append(f"The reference was loaded with {flags}")
@@ -94,11 +101,16 @@ class Link:
             remarks.append(
                 f"mAP {100 * self.accuracy.map:.2f}, and the reference's {100 * self.reference_accuracy.map:.2f}"
             )
+            for title, ours in self.accuracy.measured_fields.items():
+                theirs = self.reference_accuracy.measured_fields[title]
+                remarks.append(f"{title} mAP {100 * ours.map:.2f}, and the reference's {100 * theirs.map:.2f}")
         if self.runtime and not self.is_pipeline:
             remarks.append(f"Run by {self.runtime}")
         return [remark for remark in remarks if remark]
 
     def to_dict(self) -> dict[str, Any]:
+        """Its entry in `validate --json`."""
+        ours, theirs = (side.field_figures() if side else {} for side in (self.accuracy, self.reference_accuracy))
         return {
             "artifact": str(self.artifact),
             "kind": self.title,
@@ -113,14 +125,31 @@ class Link:
             **(self.comparison.figures() if self.comparison else {}),
             "map": self.accuracy and self.accuracy.map,
             "reference_map": self.reference_accuracy and self.reference_accuracy.map,
+            **ours,
+            **{f"reference_{name}": value for name, value in theirs.items()},
             "first_layer": self.first_layer,
             "notes": self.notes,
             "nms": asdict(self.metadata.nms),
         }
 
 
+def _describe_field(
+    name: str, distance: dict[str, float] | None, point_error: dict[str, float] | None, agreement: float | None
+) -> str | None:
+    if distance is None:
+        return None
+    figures = [f"median similarity {1 - distance['median']:.3f}", f"99% at least {1 - distance['p99']:.3f}"]
+    if point_error:
+        figures.append(f"99% within {point_error['p99']:.3f} px")
+    if agreement is not None:
+        figures.append(f"agreement {agreement:.1f}")
+    return f"{name}: {', '.join(figures)}"
+
+
 @dataclass(frozen=True)
 class Validation:
+    """The outcome of `validate`."""
+
     checkpoint: str
     photos: int
     links: list[Link]
@@ -158,6 +187,7 @@ class Validation:
 
     @property
     def verdict(self) -> str:
+        """The outcome in a sentence, with the next step after a failure."""
         if link := self.failure:
             return f"Failed at the {link.title}, {link.artifact.name}. {link.fault}"
         ran, idle = ([link.artifact.name for link in self.artifacts if link.state == s] for s in ("passed", "not run"))

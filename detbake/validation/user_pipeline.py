@@ -159,6 +159,12 @@ class _Judge:
 
     def _explain_by_pattern(self, file: ExpectedFile, reference: Sequence[Detections]) -> str | None:
         expected, name = self.expected.detections, file.results.source.name
+        if self.metadata.fields and not self.problem([replace(image, columns={}) for image in reference]):
+            fields = " and ".join(declared.name for declared in self.metadata.fields)
+            return (
+                f"the boxes and scores agree, and the {fields} do not; check that your pipeline decodes them as the "
+                "model's own code does, and writes them as `predict --jsonl` does"
+            )
         listed = [row for row, index in enumerate(self.expected.indices) if index in file.entries]
         if not self.only(listed).problem([reference[row] for row in listed]):
             return (
@@ -197,6 +203,4 @@ def _classless(found: Detections) -> Detections:
 
 
 def _of_classes(found: Detections, class_ids: np.ndarray) -> Detections:
-    rows = np.flatnonzero(np.isin(found.class_ids, class_ids))
-    columns = {name: getattr(found, name)[rows] for name in ("boxes", "scores", "class_ids")}
-    return replace(found, **columns, class_names=[found.class_names[row] for row in rows])
+    return found[np.isin(found.class_ids, class_ids)]

@@ -7,10 +7,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from detbake.core.addresses import refuse_address, without_credentials
+from detbake.images.sources import VIDEO_SUFFIXES
 
-VIDEO_SUFFIXES = frozenset(
-    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".flv", ".wmv"}
-)
 _CAMERA_FORMATS = {"darwin": ("avfoundation", "{}:none"), "win32": ("dshow", "video={}")}
 
 

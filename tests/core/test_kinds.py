@@ -14,7 +14,7 @@ from detbake.core.fields import Field, Masks, RawField, kind_of
 from detbake.core.fields.rotated_boxes import rotated_corners, shared_areas
 from detbake.core.fields.runs import decode_rle, shared_area, unite_runs
 from detbake.core.geometry import place
-from tests.support.tasks import KEYPOINTS, MASKS, ROTATED, blobs, detections, random_rotated
+from tests.support.kinds import KEYPOINTS, MASKS, ROTATED, blobs, detections, random_rotated
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 7), (7, 1), (23, 31), (700, 900)])

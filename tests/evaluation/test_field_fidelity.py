@@ -3,7 +3,7 @@
 import pytest
 
 from detbake.evaluation.metrics.fidelity import measure_fidelity, shortfalls
-from tests.support.tasks import KEYPOINTS, MASKS, RIPENESS, ROTATED, detections
+from tests.support.kinds import KEYPOINTS, MASKS, RIPENESS, ROTATED, detections
 
 
 @pytest.mark.parametrize("field", [MASKS, KEYPOINTS, ROTATED, RIPENESS], ids=lambda field: field.name)

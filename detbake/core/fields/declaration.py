@@ -10,7 +10,7 @@ from detbake.core.errors import InputError
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 _TAKEN = re.compile(
     r"boxes|scores|classes|indices|quality|class_ids|class_names|num_dets|det_.*|head\d.*|images?|image_size|pixels"
-    r"|source|frame|timestamp|width|height|truncated|track_ids"
+    r"|source|frame|timestamp|width|height|truncated|track_ids|image_id|category_id|bbox|score|segmentation|rbox"
 )
 """The names of tensors, and of keys in the results, that every model has."""
 _NAMED_FOR_THEIR_KIND = ("masks", "keypoints", "rotated_boxes")
@@ -67,6 +67,11 @@ class Field:
     def output_name(self) -> str:
         """The graph's output that holds it after NMS."""
         return f"det_{self.name}"
+
+    @property
+    def coco_key(self) -> str:
+        """Its key in COCO results. COCO has none for rotated boxes, so theirs is Ultralytics'."""
+        return {"masks": "segmentation", "rotated_boxes": "rbox"}.get(self.name, self.name)
 
     @classmethod
     def from_dict(cls, entry: dict[str, Any]) -> "Field":

@@ -1,11 +1,15 @@
 """Keypoints: x, y and a confidence for each of a fixed number of points."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from detbake.core.errors import InputError
 from detbake.core.fields.declaration import Field
 from detbake.core.fields.kind import Canvas, Kind, RawField
 from detbake.core.geometry import Placement
+from detbake.core.settings import Size
 
 CONFIDENT = 0.5
 """A keypoint under this confidence is taken as hidden: it is not drawn, and its position is not compared."""
@@ -41,11 +45,13 @@ class KeypointKind(Kind):
         areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1, keepdims=True).clip(min=1)
         misses = 1 - np.exp(-np.square(found - expected)[..., :2].sum(axis=2) / (2 * _SPREAD**2 * areas))
         in_position = np.average(misses, axis=1, weights=expected[..., 2].clip(min=1e-6))
+        if (expected[..., 2] % 1 == 0).all():  # flags of visibility, as another pipeline may write, are no confidences
+            return in_position
         return np.maximum(in_position, np.abs(found - expected)[..., 2].mean(axis=1))
 
     def moves(self, expected: np.ndarray, found: np.ndarray) -> np.ndarray:
-        """Those of the points that `expected` is confident of."""
-        return np.abs(found - expected)[..., :2] * (expected[..., 2:] >= CONFIDENT)
+        """Those of the points that both sides are confident of."""
+        return np.abs(found - expected)[..., :2] * (np.minimum(expected, found)[..., 2:] >= CONFIDENT)
 
     def draw(self, canvas: Canvas, column: np.ndarray, index: int) -> None:
         """Draw the confident points. Seventeen are taken for COCO's person, and joined by its limbs."""
@@ -55,3 +61,16 @@ class KeypointKind(Kind):
                 canvas.line(points[list(limb)])
         for number in np.flatnonzero(is_shown).tolist():
             canvas.dot(points[number], number)
+
+    def to_coco(self, column: np.ndarray) -> list[Any]:
+        """One flat list for each detection."""
+        return self.to_json(column.reshape(len(column), 3 * column.shape[1]))
+
+    def from_json(self, field: Field, values: Sequence[Any], size: Size) -> np.ndarray:
+        """Points without a confidence get 1, and all are clipped to the image as ours are."""
+        points = np.array(values, np.float32)
+        if points.shape[1:] == (field.shape[0], 2):
+            values = np.dstack([points, np.ones(points.shape[:2])]).tolist()
+        keypoints = super().from_json(field, values, size)
+        keypoints[..., :2] = keypoints[..., :2].clip(0, size[::-1])
+        return keypoints

@@ -85,6 +85,10 @@ class Kind:
         """What `predict --jsonl` writes."""
         return column.astype(float).round(self.decimals).tolist()
 
+    def to_coco(self, column: Column) -> list[Any]:
+        """What `eval --results` writes. `from_json` reads this too."""
+        return self.to_json(column)
+
     def json_layout(self, field: Field) -> Layout | dict[str, Layout]:
         """The shape and NumPy type of one detection's value in `to_json`, or of each key where it is an object."""
         return field.shape, "float32"

@@ -72,11 +72,11 @@ class Masks:
 
     Args:
         size: The image's height and width.
-        runs: For each mask, its runs as `detbake.core.fields.runs` describes them.
+        masks: For each mask, its runs as `detbake.core.fields.runs` describes them, or the `counts` of its RLE.
     """
 
-    def __init__(self, size: Size, runs: Iterable[np.ndarray | _Logits]) -> None:
-        self.size, self._masks = size, list(runs)
+    def __init__(self, size: Size, masks: Iterable[np.ndarray | bytes | _Logits]) -> None:
+        self.size, self._masks = size, list(masks)
 
     @classmethod
     def from_arrays(cls, size: Size, arrays: Iterable[np.ndarray]) -> "Masks":
@@ -122,11 +122,15 @@ class Masks:
 
     def rle(self, index: int) -> dict[str, Any]:
         """A mask as COCO's compressed RLE."""
-        return {"size": list(self.size), "counts": encode_rle(self.runs(index), self.size)}
+        mask = self._masks[index]
+        counts = mask.decode() if isinstance(mask, bytes) else encode_rle(self.runs(index), self.size)
+        return {"size": list(self.size), "counts": counts}
 
     def runs(self, index: int) -> np.ndarray:
         """int64 [R, 2]: a mask's runs, with pixels numbered down each column in turn."""
         mask = self._masks[index]
+        if isinstance(mask, bytes):
+            return decode_rle(mask, self.size)
         return mask.runs if isinstance(mask, _Logits) else mask
 
 
@@ -173,7 +177,7 @@ class MaskKind(Kind):
 
     def json_layout(self, field: Field) -> Layout | dict[str, Layout]:
         """The two keys of an RLE."""
-        return {"size": ((2,), "int32"), "counts": ((), "str")}
+        return {"size": ((2,), "int32"), "counts": ((), "string")}
 
     def from_json(self, field: Field, values: Sequence[Any], size: Size) -> Masks:
         """Read COCO's RLE, compressed or not."""
@@ -193,5 +197,5 @@ class MaskKind(Kind):
         return np.array([rle["counts"].encode() for rle in self.to_json(column)], object)
 
     def from_served(self, rows: np.ndarray, size: Size) -> Masks:
-        """Read each row's RLE."""
-        return Masks(size, (decode_rle(counts, size) for counts in rows))
+        """Each row's RLE is read when its mask is used."""
+        return Masks(size, map(bytes, rows))

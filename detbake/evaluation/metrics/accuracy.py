@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from detbake.core.detections import Detections
 from detbake.core.errors import InputError
+from detbake.core.fields import kind_of
 from detbake.evaluation.metrics.average_precision import COCO_CAP, detection_cap, mean_of, precision_table
 from detbake.evaluation.metrics.fidelity import USUAL_THRESHOLD
+from detbake.evaluation.metrics.field_accuracy import FieldAccuracy, measure_fields
 from detbake.evaluation.metrics.matching import Matches, Truth, box_areas, match_boxes
 from detbake.labels.box_formats import COCO_FORMAT, to_corners
 from detbake.labels.dataset import Dataset, LabelledImage
@@ -20,6 +22,8 @@ _IMAGES_FOR_BOX_FORMAT = 200
 
 @dataclass(frozen=True)
 class ClassAccuracy:
+    """One class's count of labels, and the average precision of its boxes."""
+
     labels: int
     map: float | None
     map50: float | None
@@ -35,6 +39,7 @@ class OperatingPoint:
     recall: float
 
     def describe(self) -> str:
+        """The figures in one line."""
         conf = math.floor(self.conf * 1000) / 1000  # rounding up would drop the detection that set it
         return f"{self.f1:.3f} at --conf {conf:g}, with precision {self.precision:.3f} and recall {self.recall:.3f}"
 
@@ -57,6 +62,36 @@ class Accuracy:
     """The most detections of each class that counted in an image. None if the labels exceed COCO's 100."""
     notes: list[str]
     """What limits the figures, other than the model."""
+    fields: dict[str, FieldAccuracy | None] = field(default_factory=dict)
+    """Under "mask", "keypoint" or "rotated", for a model that gives such. None if the labels lack them."""
+
+    @property
+    def measured_fields(self) -> dict[str, FieldAccuracy]:
+        """Those of `fields` that the labels have."""
+        return {title: figures for title, figures in self.fields.items() if figures}
+
+    @property
+    def mask_map(self) -> float | None:
+        """None if the model or the labels have no masks."""
+        return self.field_figures().get("mask_map")
+
+    @property
+    def keypoint_map(self) -> float | None:
+        """None if the model or the labels have no keypoints."""
+        return self.field_figures().get("keypoint_map")
+
+    @property
+    def rotated_map(self) -> float | None:
+        """None if the model or the labels have no rotated boxes."""
+        return self.field_figures().get("rotated_map")
+
+    def field_figures(self) -> dict[str, float | None]:
+        """`fields` as `mask_map`, `mask_map50`, `mask_map75` and the like."""
+        return {
+            f"{title}_{name}": getattr(figures, name, None)
+            for title, figures in self.fields.items()
+            for name in ("map", "map50", "map75")
+        }
 
 
 def measure_accuracy(
@@ -84,6 +119,7 @@ def measure_accuracy(
     notes = _max_det_notes(dataset, by_image, max_det) if max_det else []
     matches = Matches.joined(by_image)
     del by_image
+    fields, unmeasured = measure_fields(dataset, truths, found)
     labelled, table = precision_table(matches, cap)
     counts = np.bincount(matches.label_class_ids[matches.label_counts[:, 0]], None, len(dataset.names))
     names, any_size = [dataset.names[category] for category in labelled], table[..., 0]
@@ -101,29 +137,29 @@ def measure_accuracy(
         best_f1=_best_f1(matches, counts),
         curves={name: any_size[0, :, n].tolist() for n, name in enumerate(names) if any_size[0, 0, n] > -1},
         detection_cap=cap,
-        notes=notes,
+        notes=notes + unmeasured,
+        fields=fields,
     )
 
 
 def coco_results(dataset: Dataset, found: Sequence[Detections], categories: np.ndarray) -> Iterator[dict[str, Any]]:
-    """COCO's results format, under the data set's own ids."""
-    return (
-        {
-            "image_id": image.id,
-            "category_id": dataset.category_ids[category],
-            "bbox": [x1, y1, x2 - x1, y2 - y1],
-            "score": score,
-        }
-        for image, result in zip(dataset.images, found, strict=True)
-        for (x1, y1, x2, y2), score, category in zip(
-            result.boxes.tolist(), result.scores.tolist(), categories[result.class_ids].tolist(), strict=True
-        )
-        if category >= 0
-    )
+    """COCO's results format, under the data set's own ids, with every further field."""
+    for image, result in zip(dataset.images, found, strict=True):
+        fields = {each.coco_key: kind_of(each).to_coco(column) for each, column in result.columns.items()}
+        columns = (result.boxes.tolist(), result.scores.tolist(), categories[result.class_ids].tolist())
+        for row, ((x1, y1, x2, y2), score, category) in enumerate(zip(*columns, strict=True)):
+            if category >= 0:
+                yield {
+                    "image_id": image.id,
+                    "category_id": dataset.category_ids[category],
+                    "bbox": [x1, y1, x2 - x1, y2 - y1],
+                    "score": score,
+                    **{key: values[row] for key, values in fields.items()},
+                }
 
 
 def _truth(image: LabelledImage, found: Detections) -> Truth:
-    columns = np.array([label[1:] for label in image.labels], float).reshape(-1, 3)
+    columns = np.array([label[1:4] for label in image.labels], float).reshape(-1, 3)
     boxes = image.boxes((found.height, found.width))
     areas = np.where(np.isnan(columns[:, 2]), box_areas(boxes), columns[:, 2])
     return Truth(boxes, columns[:, 0].astype(int), columns[:, 1].astype(bool), areas)

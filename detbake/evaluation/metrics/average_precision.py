@@ -11,10 +11,10 @@ COCO_CAP = 100
 _RECALLS = np.linspace(0, 1, 101)
 
 
-def detection_cap(truths: Iterable[Truth]) -> int | None:
-    """COCO's cap, or None if an image has more labels of one class, so that a perfect model would lose by it."""
-    most = max(np.bincount(truth.class_ids[~truth.is_crowd]).max(initial=0) for truth in truths)
-    return COCO_CAP if most <= COCO_CAP else None
+def detection_cap(truths: Iterable[Truth], usual: int = COCO_CAP) -> int | None:
+    """The `usual` cap, or None if an image has more labels of one class, so that a perfect model would lose by it."""
+    most = max(np.bincount(truth.class_ids[truth.must_be_found]).max(initial=0) for truth in truths)
+    return usual if most <= usual else None
 
 
 def average_precision(matches: Matches, cap: int | None) -> float:

@@ -25,6 +25,13 @@ class Truth:
     """bool [N]: regions that absorb any number of detections, and that need not be found."""
     areas: np.ndarray
     """[N]: they decide the size range."""
+    is_optional: np.ndarray | np.bool_ = np.False_
+    """bool [N]: objects that need not be found either, and that absorb one detection each."""
+
+    @property
+    def must_be_found(self) -> np.ndarray:
+        """bool [N]"""
+        return ~(self.is_crowd | self.is_optional)
 
     @classmethod
     def from_detections(cls, detections: Detections) -> "Truth":
@@ -90,7 +97,7 @@ def match_overlaps(truth: Truth, found: Detections, overlaps: np.ndarray, areas:
     Returns:
         The outcomes at every IoU threshold and in every area range.
     """
-    must_find = _in_ranges(truth.areas) & ~truth.is_crowd[:, None]
+    must_find = _in_ranges(truth.areas) & truth.must_be_found[:, None]
     is_near = (overlaps >= IOU_THRESHOLDS[0]) & (found.class_ids[:, None] == truth.class_ids)
     # For each label, area range and threshold: 2 if it is free and must be found, 1 if it is free and ignored, else 0.
     priority = np.repeat(1 + must_find[..., None].astype(np.int8), len(IOU_THRESHOLDS), axis=2)
