@@ -48,8 +48,9 @@ def alternatives(
             yield flags[is_on], model, replace(metadata, nms=replace(nms, **flipped))
     for values in _PREPROCESSING:
         with suppress(InputError):
-            if (rule := Overrides(values).take_preprocess(model.preprocess)) != model.preprocess:
-                yield _flags(values), replace(model, preprocess=rule), metadata
+            # Only the loader knows what a value does: torchvision's mean and std are inside the network.
+            if "mean" in values or Overrides(values).take_preprocess(model.preprocess) != model.preprocess:
+                yield _flags(values), reload(values), metadata
     open_keys = {guess.key for guess in (*metadata.assumptions, *model.assumptions)} | metadata.overrides.keys()
     for values in ({key: value} for key in _NETWORKS if key in open_keys for value in _NETWORKS[key]):
         with suppress(InputError):

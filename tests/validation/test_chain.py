@@ -158,7 +158,7 @@ def test_another_models_weights(exported, few_shapes, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"nms": "static", "batch": 3},
+        {"nms": "static", "batch": 3, "max_candidates": 500},
         {"nms": "onnx", "input": "float", "agnostic": True, "iou": 0.3},
         {"nms": "none", "batch": "dynamic", "dynamic_size": True, "size": (128, 192)},
         {"conf": 0.001, "max_det": 20, "precision": "fp16"},

@@ -11,6 +11,7 @@ from detbake.demo import CHECKPOINTS
 from detbake.labels.pairing import pair_by_name
 from detbake.labels.results import read_results
 from tests.support.commands import run
+from tests.support.matrix import slow_except
 
 CHECKPOINT = CHECKPOINTS["retinanet"]
 
@@ -104,9 +105,10 @@ WRONG = {
     "one that was not run": lambda p: as_coco(p()[:3]),
     "`detbake inspect` shows": lambda p: changed(p(), scores=lambda scores: [score**3 for score in scores]),
 }
+QUICK = [advice for advice in WRONG if advice not in ("--size 192", "`detbake inspect` shows")]  # those try every size
 
 
-@pytest.mark.parametrize("advice", WRONG)
+@pytest.mark.parametrize("advice", slow_except(QUICK, WRONG))
 def test_another_pipeline_fails_with_the_next_step(advice, check, pipeline):
     result = check(WRONG[advice](pipeline))
     assert [link.state for link in result.links] == ["passed", "failed"]
