@@ -1,7 +1,7 @@
 """How strongly each value in the network bears on the detections.
 
-One backward pass of a randomly signed sum of all scores and corners gives every tensor a gradient g. A small error e
-in that tensor then changes the detections by (g . e)^2, in the mean. So all layers are weighed at the cost of one pass.
+One backward pass of a randomly signed sum of all scores, corners and fields gives every tensor a gradient g. A small
+error e in that tensor then changes the detections by (g . e)^2, in the mean. So one pass weighs all layers.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,25 +13,26 @@ import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor
 
+from detbake.export.precision.int8.field_influence import OVERLAP_WEIGHT, Cells, field_term, signs
 from detbake.export.precision.int8.layout import Layer
 from detbake.export.precision.simulator import Simulator, execute
 from detbake.models.heads.decoder import Decoder
-
-_CORNER_WEIGHT = 3.0
-"""A corner that moves by 1% of its box counts as much as a score that moves by 0.03."""
 
 
 class Observer(Protocol):
     """Arrays are [1, C, H, W]. Calls come in the order that the gradient flows: from the heads to the input."""
 
-    def on_output(self, layer: Layer, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> None: ...
+    def on_output(self, layer: Layer, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> None:
+        """See a convolution's input, and its output with that one's gradient."""
 
-    def on_read(self, layer: Layer, tensor: str, values: Tensor, gradient: Tensor) -> None: ...
+    def on_read(self, layer: Layer, tensor: str, values: Tensor, gradient: Tensor) -> None:
+        """See a tensor that the layer would quantize, with the gradient that this reader gives it."""
 
 
 def observe(
     simulator: Simulator, layers: Sequence[Layer], decoder: Decoder, inputs: Iterable[np.ndarray], *observers: Observer
 ) -> None:
+    """Run each of `inputs` [1, 3, H, W] forward and backward, and show every layer to the `observers`."""
     readers: dict[str, list[tuple[Layer, int]]] = {}
     for layer in layers:
         for node, index in layer.reads:
@@ -59,20 +60,20 @@ def observe(
 
 
 def _signed_sum(decoder: Decoder, heads: Sequence[Tensor], size: Sequence[int], random: torch.Generator) -> Tensor:
-    def signs(like: Tensor) -> Tensor:
-        return torch.empty(like.shape).bernoulli_(generator=random).mul_(2).sub_(1)
-
     candidates = decoder.decode_all(heads, size)
     boxes, scores = candidates["boxes"], candidates["scores"]
     # The root gives weak scores a say, so that classes which these images hardly show are protected too.
-    score_term = ((scores + 1e-3).sqrt() * signs(scores)).sum()
+    score_term = ((scores + 1e-3).sqrt() * signs(scores, random)).sum()
     sides = (boxes[..., 2:] - boxes[..., :2]).detach().clamp(min=4).repeat(1, 1, 2)
     confidence = scores.detach().amax(2, keepdim=True).sqrt()
     is_live = confidence > 0.1
     corners = torch.where(is_live, boxes, 0) / sides
-    total = score_term + _CORNER_WEIGHT * (corners * confidence * signs(boxes)).sum()
-    for field in decoder.fields:  # a change of one standard deviation in all its values counts as a score of 1
-        values = candidates[field.name].reshape(*scores.shape[:2], -1)
-        weights = confidence * is_live / (values.detach().std().clamp(min=1e-6) * field.size**0.5)
-        total = total + (values * weights * signs(values)).sum()
+    total = score_term + OVERLAP_WEIGHT * (corners * confidence * signs(boxes, random)).sum()
+    # The best cell always takes part, so that every layer of every branch has a gradient.
+    rows = (is_live | (confidence == confidence.max()))[0, :, 0]
+    cells = Cells(boxes[0, rows].detach(), confidence[0, rows, 0].clamp(min=1e-6), random)
+    by_name = dict(zip(decoder.head_names, heads, strict=True))
+    for field in decoder.fields:
+        maps = [by_name[each.name][0] for each in field.maps]
+        total = total + field_term(field, candidates[field.name][0, rows], maps, cells)
     return total
