@@ -14,6 +14,7 @@ from detbake.export.passes.copies import convolve_before_upsampling
 from detbake.export.passes.mish import vectorise_mish
 from detbake.export.passes.sparse import sparse_units
 from detbake.export.passes.stem import fold_normalisation
+from detbake.export.passes.upsampling import fold_doubling
 from detbake.export.precision.half import HalfPlan
 from detbake.export.precision.int8.calibration import Scheme
 from detbake.export.precision.int8.unsigned import CpuScheme
@@ -39,8 +40,8 @@ class CpuTarget(Target):
 
     def passes(self, metadata: Metadata) -> list[Pass]:
         passes = super().passes(metadata)
-        if metadata.precision == "fp32":  # it adds a sum before an activation, which would cost INT8 a rounding
-            passes.append(convolve_before_upsampling)
+        if metadata.precision == "fp32":  # they add a sum before an activation, which would cost INT8 a rounding
+            passes += [convolve_before_upsampling, fold_doubling]
         if self.takes_raw_pixels(metadata):
             passes.append(partial(fold_normalisation, rule=metadata.preprocess))
         return passes

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from detbake.export.passes.units import Unit, find_units, is_variable, maker_of, take_over, weights_of
+from detbake.export.passes.upsampling import repeats_pixels
 from detbake.export.precision.half import value_nodes
 from detbake.export.precision.int8.calibration import Calibration
 from detbake.export.precision.int8.layout import MOVES_VALUES, Layer, find_layers, scale_groups
@@ -130,15 +131,8 @@ def _keep_in_float(b: Builder, unit: Unit) -> None:
 
 def _repeat_pixels(b: Builder, resize: gs.Node) -> None:
     """Enlarge a uint8 map by copying whole pixels, where onnxruntime's Resize goes byte by byte."""
-    scales, dequantize = resize.inputs[-1], maker_of(resize.inputs[0], "DequantizeLinear")
-    plain = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
-    is_plain = all(resize.attrs.get(name) == value for name, value in plain.items())
-    if (
-        dequantize is None
-        or not is_plain
-        or not isinstance(scales, gs.Constant)
-        or scales.values.tolist() != [1, 1, 2, 2]
-    ):
+    dequantize = maker_of(resize.inputs[0], "DequantizeLinear")
+    if dequantize is None or not repeats_pixels(resize):
         return
     pixels = b.op("Transpose", dequantize.inputs[0], perm=[0, 2, 3, 1])
     repeated = b.op("Expand", b.op("Unsqueeze", pixels, [2, 4]), [1, 1, 2, 1, 2, 1])
