@@ -1,12 +1,12 @@
 """What was found in one image."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from detbake.core.errors import InputError
+from detbake.core.errors import DetbakeError, InputError
 from detbake.core.fields import Column, Field, Masks, RawField, kind_of
 from detbake.core.geometry import Placement, boxes_around
 from detbake.core.metadata import Metadata
@@ -37,6 +37,10 @@ class Detections:
     """True if the image filled `--max-det`, so that it may hold more objects than these."""
     columns: Mapping[Field, Column] = field(default_factory=dict)
     """The model's further fields, by their declarations. `fields` has the same by name."""
+    track_ids: np.ndarray | None = None
+    """With tracking, int32 [N]: the same number for an object in every frame, or -1 where it has no track yet."""
+    pixels: np.ndarray | None = field(default=None, repr=False)
+    """From `detect_video` with `pixels=True`: the frame, as uint8 RGB [height, width, 3]."""
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -51,7 +55,42 @@ class Detections:
             class_ids=self.class_ids[chosen],
             class_names=[self.class_names[row] for row in chosen.tolist()],
             columns={declared: column[chosen] for declared, column in self.columns.items()},
+            track_ids=None if self.track_ids is None else self.track_ids[chosen],
         )
+
+    def __iter__(self) -> Iterator["Detections"]:
+        """Each detection by itself, as `found[i]` gives it."""
+        return (self[row] for row in range(len(self)))
+
+    @property
+    def box(self) -> np.ndarray:
+        """float32 [4]: the corners of a single detection, such as `found[0]`."""
+        return self._only(self.boxes)
+
+    @property
+    def score(self) -> float:
+        """The score of a single detection."""
+        return float(self._only(self.scores))
+
+    @property
+    def class_id(self) -> int:
+        """The class of a single detection."""
+        return int(self._only(self.class_ids))
+
+    @property
+    def class_name(self) -> str:
+        """The class name of a single detection."""
+        return self._only(self.class_names)
+
+    @property
+    def track_id(self) -> int | None:
+        """The track of a single detection. None without tracking."""
+        return None if self.track_ids is None else int(self._only(self.track_ids))
+
+    def _only(self, column: Any) -> Any:
+        if len(self) != 1:  # an AttributeError, so that debuggers and `hasattr` pass over these properties
+            raise AttributeError(f"these are {len(self)} detections; take one with found[i], or loop over them")
+        return column[0]
 
     @property
     def fields(self) -> dict[str, Column]:
@@ -138,5 +177,33 @@ class Detections:
             "class_ids": self.class_ids.tolist(),
             "class_names": self.class_names,
             **{declared.name: kind_of(declared).to_json(column) for declared, column in self.columns.items()},
+            **({} if self.track_ids is None else {"track_ids": self.track_ids.tolist()}),
             **({"truncated": True} if self.truncated else {}),
         }
+
+    def to_supervision(self) -> Any:
+        """Convert to `supervision.Detections`, for its annotators, zones and counters.
+
+        Returns:
+            A copy. Masks are whole arrays. Its `data` has `class_name`, the corners of rotated boxes as `xyxyxyxy`,
+            and every other field under its own name.
+
+        Raises:
+            DetbakeError: supervision is not installed.
+        """
+        try:
+            import supervision
+        except ImportError as error:
+            raise DetbakeError("to_supervision() needs that library: pip install supervision") from error
+        data: dict[str, Any] = {name: column.copy() for name, column in self.fields.items() if name != "masks"}
+        data["class_name"] = np.array(self.class_names, str)
+        if (corners := self.corners) is not None:
+            data["xyxyxyxy"] = corners.astype(np.float32)
+        return supervision.Detections(
+            xyxy=self.boxes.copy(),
+            mask=None if self.masks is None else np.asarray(self.masks),
+            confidence=self.scores.copy(),
+            class_id=self.class_ids.astype(int),
+            tracker_id=None if self.track_ids is None else self.track_ids.astype(int),
+            data=data,
+        )

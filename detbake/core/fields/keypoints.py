@@ -40,6 +40,14 @@ class KeypointKind(Kind):
         keypoints[..., :2] = at.to_original(keypoints[..., :2]).clip(0, at.original[::-1])
         return keypoints
 
+    def shift(self, column: np.ndarray, left: int, top: int, size: Size) -> np.ndarray:
+        """Move each point."""
+        return column + np.array([left, top, 0], np.float32)
+
+    def merge(self, parts: np.ndarray) -> np.ndarray:
+        """Take each point from the part that is most confident of it."""
+        return np.take_along_axis(parts, parts[..., 2:].argmax(axis=0)[None], axis=0)
+
     def distances(self, expected: np.ndarray, found: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """1 - OKS with each point weighted by its confidence, or the mean change in confidence if that is larger."""
         areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1, keepdims=True).clip(min=1)

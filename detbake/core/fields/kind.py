@@ -58,6 +58,22 @@ class Kind:
         """[N, M, 2] corners, for a kind that takes the place of the upright box. `boxes` then encloses them."""
         return None
 
+    def shift(self, column: Column, left: int, top: int, size: Size) -> Column:
+        """Move a tile's values into the image of `size`, where the tile's corner lies at `left`, `top`."""
+        return column
+
+    def concatenate(self, columns: Sequence[Column]) -> Column:
+        """The rows of one or more columns of the same image, in order."""
+        return np.concatenate(columns)
+
+    def may_merge(self, first: Column, second: Column) -> np.ndarray:
+        """bool [N]: whether each pair, from two tiles and with boxes that match, can be one object."""
+        return np.ones(len(first), bool)
+
+    def merge(self, parts: Column) -> Column:
+        """One row for an object that tiles saw in `parts`, best first. Plain values are those of the best part."""
+        return parts[:1]
+
     def distances(self, expected: Column, found: Column, boxes: np.ndarray) -> np.ndarray:
         """Measure how far each detection's value is from its partner's.
 

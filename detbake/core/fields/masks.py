@@ -19,6 +19,7 @@ from detbake.core.fields.runs import (
     runs_of_crop,
     shared_area,
     tidy_runs,
+    unite_runs,
 )
 from detbake.core.geometry import Placement
 from detbake.core.settings import Layout, Size
@@ -160,6 +161,19 @@ class MaskKind(Kind):
             else:
                 masks.append(np.empty((0, 2), np.int64))
         return Masks(at.original, masks)
+
+    def shift(self, column: Masks, left: int, top: int, size: Size) -> Masks:
+        """Number each mask's pixels as those of the larger image."""
+        crops = map(column.crop, range(len(column)))
+        return Masks(size, (runs_of_crop(crop, x + left, y + top, size[0]) for crop, x, y in crops))
+
+    def concatenate(self, columns: Sequence[Masks]) -> Masks:
+        """Masks that have not been computed yet stay so."""
+        return Masks(columns[0].size, (mask for column in columns for mask in column._masks))
+
+    def merge(self, parts: Masks) -> Masks:
+        """The pixels that are in any part."""
+        return Masks(parts.size, [unite_runs([parts.runs(index) for index in range(len(parts))])])
 
     def distances(self, expected: Masks, found: Masks, boxes: np.ndarray) -> np.ndarray:
         """1 - IoU."""

@@ -6,8 +6,11 @@ from detbake.core.errors import InputError
 from detbake.core.fields.declaration import Field
 from detbake.core.fields.kind import Kind, RawField
 from detbake.core.geometry import Placement
+from detbake.core.settings import Size
 
 _CORNER_SIGNS = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])
+_LEAST_SHARED = 0.2
+"""Of the smaller of two parts of one object. Long parts share only what lies in both their tiles."""
 
 
 def rotated_corners(boxes: np.ndarray) -> np.ndarray:
@@ -63,6 +66,23 @@ class RotatedBoxKind(Kind):
     def corners(self, column: np.ndarray) -> np.ndarray:
         """The four of each box."""
         return rotated_corners(column)
+
+    def shift(self, column: np.ndarray, left: int, top: int, size: Size) -> np.ndarray:
+        """Move each centre."""
+        return column + np.array([left, top, 0, 0, 0], np.float32)
+
+    def may_merge(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Slanted objects that lie side by side have much the same upright box, but share almost no area."""
+        smaller = np.minimum(*(np.abs(side[:, 2:4].prod(axis=1)) for side in (first, second)))
+        return shared_areas(first, rotated_corners(second)) > _LEAST_SHARED * smaller
+
+    def merge(self, parts: np.ndarray) -> np.ndarray:
+        """The box around all parts, at the angle of the largest."""
+        largest = parts[[parts[:, 2:4].prod(axis=1).argmax()]]
+        axes = _axes(largest)[0]
+        along = rotated_corners(parts).reshape(-1, 2) @ axes.T
+        low, high = along.min(axis=0), along.max(axis=0)
+        return np.array([[*((low + high) / 2 @ axes), *(high - low), largest[0, 4]]], np.float32)
 
     def distances(self, expected: np.ndarray, found: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """1 - IoU."""
