@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
+import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
@@ -18,8 +19,10 @@ from detbake.core.fields import kind_of
 log = logging.getLogger(__name__)
 
 
-_TINT = 110
+_TINT = 90
 """A mask's opacity, of 255."""
+_MOST_HIDDEN = 0.7
+"""How many objects a label may hide, as the sum of the shares of their boxes that it covers."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,18 @@ class _Canvas:
     """Of a line."""
 
     def tint(self, crop: np.ndarray, left: int, top: int) -> None:
+        """The rim is opaque, so that touching objects of one class can be told apart."""
         if crop.size:
-            self.image.paste(self.color, (left, top), Image.fromarray(crop * np.uint8(_TINT)))
+            opacity, kernel = crop.astype(np.uint8, order="C") * np.uint8(255), np.ones((self.width // 2 * 2 + 1,) * 2)
+            inner = cv2.erode(opacity, kernel, borderType=cv2.BORDER_CONSTANT, borderValue=(0,))
+            self.image.paste(self.color, (left, top), Image.fromarray(opacity - (inner & np.uint8(255 - _TINT))))
 
-    def line(self, points: np.ndarray) -> None:
-        ImageDraw.Draw(self.image).line(self._within_reach(points), self.color, self.width, "curve")
+    def line(self, points: np.ndarray, number: int) -> None:
+        ImageDraw.Draw(self.image).line(self._within_reach(points), _class_color(number + 1), self.width)
+
+    def outline(self, corners: np.ndarray) -> None:
+        closed = np.concatenate([corners, corners[:2]])
+        ImageDraw.Draw(self.image).line(self._within_reach(closed), self.color, self.width, "curve")
 
     def dot(self, point: np.ndarray, number: int) -> None:
         (x, y), radius = self._within_reach(point), self.width + 1
@@ -50,33 +60,53 @@ class _Canvas:
 
 
 def annotate(pixels: np.ndarray, found: Detections) -> Image.Image:
-    """Draw on a copy of uint8 RGB [H, W, 3], with the best score on top."""
+    """Draw on a copy of uint8 RGB [H, W, 3], with the best score on top. A label that has no room is left out."""
     image = Image.fromarray(pixels)
-    draw = ImageDraw.Draw(image)
     line = max(2, round(max(image.size) / 400))
-    size = 6 * line
-    corners = found.corners
     canvases = [_Canvas(image, _class_color(class_id), line) for class_id in found.class_ids.tolist()]
-    for declared, column in found.columns.items():  # first, so that no mask covers a label
+    for declared, column in found.columns.items():  # first, so that no mask covers a box
         for index in reversed(range(len(found))):
             kind_of(declared).draw(canvases[index], column, index)
+    draw, corners = ImageDraw.Draw(image), found.corners
     for index in reversed(range(len(found))):
-        left, top, right, bottom = found.boxes[index].tolist()
-        color = canvases[index].color
         if corners is None:
-            draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=color, width=line)
+            left, top, right, bottom = found.boxes[index].tolist()
+            draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=canvases[index].color, width=line)
         else:
-            canvases[index].line(np.concatenate([corners[index], corners[index, :2]]))
-            left, top = min(corners[index].tolist(), key=lambda corner: corner[1])
+            canvases[index].outline(corners[index])
+    highest = found.boxes[:, :2] if corners is None else corners[np.arange(len(found)), corners[..., 1].argmin(axis=1)]
+    _draw_labels(image, found, highest, line)
+    return image
+
+
+def _draw_labels(image: Image.Image, found: Detections, anchors: np.ndarray, line: int) -> None:
+    """Best first, each above its point in [N, 2] `anchors` or else below it. Every class gets at least one label."""
+    draw, size, named = ImageDraw.Draw(image), 6 * line, set()
+    taken, areas = np.empty((0, 4)), (found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1).clip(min=1)
+    for index, (left, top) in enumerate(anchors.tolist()):
         label = *_runs(" ".join(found.class_names[index].split())), (f" {found.scores[index]:.2f}", _default_font())
         runs = [(text, _font(file, size)) for text, file in label]
         width, height = sum(font.getlength(text) for text, font in runs) + 2 * line, size + 2 * line
-        x, y = max(0, min(left, image.width - width)), max(0, top - height)
-        draw.rectangle((x, y, x + width, y + height), fill=color)
+        x, class_id = max(0, min(left, image.width - width)), int(found.class_ids[index])
+        places = [(x, y, x + width, y + height) for y in (max(0, top - height), max(0, top))]
+        free = (
+            place
+            for place in places
+            if not _covered(taken, place).any() and (_covered(found.boxes, place) / areas).sum() <= _MOST_HIDDEN
+        )
+        if (place := next(free, None if class_id in named else places[0])) is None:
+            continue
+        taken = np.vstack([taken, place])
+        named.add(class_id)
+        draw.rectangle(place, fill=_class_color(class_id))
         for text, font in runs:
-            draw.text((x + line, y + size + line / 2), text, fill="black", font=font, anchor="ls")
+            draw.text((x + line, place[1] + size + line / 2), text, fill="black", font=font, anchor="ls")
             x += font.getlength(text)
-    return image
+
+
+def _covered(boxes: np.ndarray, place: tuple[float, ...]) -> np.ndarray:
+    """[N]: the area of each of [N, 4] boxes that lies under the corners `place`."""
+    return (np.minimum(boxes[:, 2:], place[2:]) - np.maximum(boxes[:, :2], place[:2])).clip(min=0).prod(axis=1)
 
 
 def _class_color(class_id: int) -> tuple[int, ...]:

@@ -58,7 +58,7 @@ class _PathCanvas:
             for outline in sorted(outlines, key=len)[-_MOST_OUTLINES:]:
                 self.polygon(cv2.approxPolyDP(outline, 0.5 / self.scale, True)[:, 0] + (left + 0.5, top + 0.5))
 
-    def line(self, points: np.ndarray) -> None:
+    def line(self, points: np.ndarray, number: int = 0) -> None:
         self.path += "M" + " ".join(f"{value:.1f}" for value in (points * self.scale).flat)
 
     def polygon(self, points: np.ndarray) -> None:

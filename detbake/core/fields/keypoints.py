@@ -15,9 +15,9 @@ CONFIDENT = 0.5
 """A keypoint under this confidence is taken as hidden: it is not drawn, and its position is not compared."""
 COCO_KEYPOINTS = 17
 _COCO_LIMBS = (
-    *((0, 1), (0, 2), (1, 3), (2, 4), (3, 5), (4, 6)),  # the head
-    *((5, 6), (5, 11), (6, 12), (11, 12)),  # the trunk
-    *((5, 7), (7, 9), (6, 8), (8, 10), (11, 13), (13, 15), (12, 14), (14, 16)),  # arms and legs
+    ((5, 7), (7, 9), (11, 13), (13, 15)),  # the left arm and leg
+    ((0, 1), (0, 2), (1, 3), (2, 4), (3, 5), (4, 6), (5, 6), (5, 11), (6, 12), (11, 12)),  # the head and trunk
+    ((6, 8), (8, 10), (12, 14), (14, 16)),  # the right arm and leg
 )
 _SPREAD = 0.1
 """Of the root of a box's area: the standard deviation of the OKS by which two models are compared. It is about the
@@ -64,9 +64,11 @@ class KeypointKind(Kind):
     def draw(self, canvas: Canvas, column: np.ndarray, index: int) -> None:
         """Draw the confident points. Seventeen are taken for COCO's person, and joined by its limbs."""
         points, is_shown = column[index, :, :2], column[index, :, 2] >= CONFIDENT
-        for limb in _COCO_LIMBS if len(points) == COCO_KEYPOINTS else ():
-            if is_shown[list(limb)].all():
-                canvas.line(points[list(limb)])
+        is_person = len(points) == COCO_KEYPOINTS
+        for group, limbs in enumerate(_COCO_LIMBS if is_person else ()):
+            for limb in map(list, limbs):
+                if is_shown[limb].all():
+                    canvas.line(points[limb], group)
         for number in np.flatnonzero(is_shown).tolist():
             canvas.dot(points[number], number)
 

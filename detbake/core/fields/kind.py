@@ -34,8 +34,8 @@ class Canvas(Protocol):
     def tint(self, crop: np.ndarray, left: int, top: int) -> None:
         """Colour the pixels of a bool [h, w] array whose corner lies at `left`, `top`."""
 
-    def line(self, points: np.ndarray) -> None:
-        """Join [M, 2] points."""
+    def line(self, points: np.ndarray, number: int) -> None:
+        """Join [M, 2] points, in the colour of the dot of that `number`."""
 
     def dot(self, point: np.ndarray, number: int) -> None:
         """Mark a point, in a colour that tells its `number` from its neighbours'."""
