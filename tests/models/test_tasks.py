@@ -28,7 +28,7 @@ def task(upstream, tmp_path_factory):
     return functools.cache(lambda name: tasks.make(name, tmp_path_factory.mktemp("task") / f"{name}.pt"))
 
 
-@pytest.mark.parametrize("name", [*tasks.WITH_FIELDS, "stock-blocks", *map(slow, ["v6", "v9", "v10", "12"])])
+@pytest.mark.parametrize("name", [*tasks.WITH_FIELDS, "stock-blocks", *map(slow, ["v6", "v9", "v10", "12", "world"])])
 def test_finds_what_upstream_finds(name, task, exported):
     model = task(name)
     conf = tasks.threshold(model, IMAGE)
@@ -113,6 +113,14 @@ def test_a_form_for_upright_boxes_is_refused(form, task, tmp_path):
 
 def test_a_threshold_for_an_nms_free_rotated_model_is_one_of_probiou(task, exported):
     assert Detector(exported(task("OBB26").path, size=64, iou=0.5)).metadata.nms.rule == "probiou"
+
+
+def test_an_open_vocabulary_without_classes_says_how_to_set_them(task, tmp_path):
+    contents = torch.load(task("YOLOESegment26").path, weights_only=False)
+    del contents["model"].pe
+    torch.save(contents, tmp_path / "a.pt")
+    with pytest.raises(InputError, match="set_classes"):
+        load_checkpoint(tmp_path / "a.pt")
 
 
 def test_a_landmark_fork_equals_its_authors_export(data):

@@ -34,7 +34,7 @@ def _last_convs(branches):
     return [[*branch.modules()][-1] for branch in branches]
 
 
-def ultralytics(config, task="detect", nms_free=False, fuse=False, **changes):
+def ultralytics(config, task="detect", nms_free=False, fuse=False, texts=None, **changes):
     from ultralytics.nn import tasks
     from ultralytics.nn.modules import Conv
     from ultralytics.utils import ops
@@ -42,17 +42,25 @@ def ultralytics(config, task="detect", nms_free=False, fuse=False, **changes):
 
     settings = {"nc": 3} | (tasks.yaml_model_load(config) if isinstance(config, str) else config) | changes
     kinds = {"detect": "Detection", "masks": "Segmentation", "keypoints": "Pose", "rotated_boxes": "OBB"}
-    model = getattr(tasks, f"{kinds[task]}Model")(settings, nc=3, verbose=False)
+    model = getattr(tasks, f"{texts or kinds[task]}Model")(settings, nc=3, verbose=False)
     Conv.default_act = nn.SiLU()  # a config's own activation would stay for the next model
     head, prefix = model.model[-1], "one2one_" if nms_free else ""
     aims = {"cv2": (0.0, 2.0) if head.reg_max > 1 else (3.0, 0.7), "cv3": (-3.5, 1.0)}
     aims["cv4_kpts" if hasattr(head, "cv4_kpts") else "cv4"] = (0.0, 1.0)
+    if texts:  # as set_classes leaves them
+        setattr(model, "txt_feats" if texts == "World" else "pe", torch.randn(1, 3, 512))
+        aims = {"cv2": aims["cv2"], "cv5": (0.0, 1.0)}
+        for contrast in getattr(head, f"{prefix}cv4"):
+            contrast.bias.data.fill_(-3.5)
+            contrast.logit_scale.data.fill_(0.7)
     model.end2end = nms_free
     _enliven(model, model, {c: aim for n, aim in aims.items() for c in _last_convs(getattr(head, prefix + n, ()))})
     for name, parameter in model.named_parameters():
         if name.endswith("gamma"):  # which starts too small to show
             parameter.data.uniform_(0.2, 1.0)
-    if fuse:
+    if fuse and texts:
+        head.fuse(torch.nn.functional.normalize(model.pe, dim=2))
+    elif fuse:
         model.fuse(verbose=False)
 
     def detect(pixels, conf, iou=0.7):
@@ -165,6 +173,8 @@ WITH_FIELDS = {
     "Pose26-fused": _head("Pose26", "keypoints", [5, 2], nms_free=True, fuse=True),
     "OBB": _head("OBB", "rotated_boxes", 1),
     "OBB26": _head("OBB26", "rotated_boxes", 1, nms_free=True),
+    "YOLOESegment26": _head("YOLOESegment26", "masks", 8, 16, 512, True, nms_free=True, texts="YOLOESeg"),
+    "YOLOESegment-fused": _head("YOLOESegment", "masks", 8, 16, 512, True, texts="YOLOESeg", fuse=True),
     "v5-seg": partial(_yolov5, "segment/yolov5n-seg", masks=True),
     "v7-pose": partial(_yolov7_pose, deep=False),
     "v7-pose-deep": partial(_yolov7_pose, deep=True),
@@ -176,6 +186,7 @@ NEWER = {
     "v10": partial(ultralytics, "yolov10n.yaml", nms_free=True),
     "v10-fused": partial(ultralytics, "yolov10n.yaml", nms_free=True, fuse=True),
     "12": partial(ultralytics, "yolo12n.yaml"),
+    "world": partial(ultralytics, "yolov8n-worldv2.yaml", texts="World"),
     "stock-blocks": _stock_blocks,
     "v5-transformer": partial(_yolov5, "hub/yolov5s-transformer", masks=False),
 }

@@ -26,11 +26,14 @@ YOLO_CLASSES = {
     r"ultralytics\.nn\.modules(\.transformer)?": _TRANSFORMER,
     r"ultralytics\.nn\.modules(\.block)?": f"{_SHARED_BLOCKS} C1 C2 C2f DFL",
     r"ultralytics\.nn\.modules(\.head)?": "Detect Segment Pose",
-    r"ultralytics\.nn\.modules\.head": "OBB Segment26 Pose26 OBB26 v10Detect",
+    r"ultralytics\.nn\.modules\.head": "OBB Segment26 Pose26 OBB26 v10Detect "
+    "WorldDetect YOLOEDetect YOLOESegment YOLOESegment26",
     r"ultralytics\.nn\.modules\.block": "C3f C3k C3k2 C2PSA C2fPSA PSA PSABlock Attention A2C2f ABlock AAttn "
     "RepNCSPELAN4 ELAN1 RepCSP RepBottleneck AConv ADown SPPELAN CBLinear CBFuse Silence "
-    "SCDown C2fCIB CIB RepVGGDW Proto26 RealNVP",
-    r"ultralytics\.nn\.tasks": "DetectionModel SegmentationModel PoseModel OBBModel YOLOv10DetectionModel",
+    "SCDown C2fCIB CIB RepVGGDW Proto26 RealNVP "
+    "C2fAttn MaxSigmoidAttnBlock BNContrastiveHead Residual SwiGLUFFN SAVPE",
+    r"ultralytics\.nn\.tasks": "DetectionModel SegmentationModel PoseModel OBBModel YOLOv10DetectionModel "
+    "WorldModel YOLOEModel YOLOESegModel",
 }
 """For each pattern of module names, the classes there whose forward passes detbake knows."""
 
@@ -39,6 +42,7 @@ _UPSTREAM_FORWARDS = {"forward_fuse", "fuseforward", "forward_split"}
 
 
 def unknown_layer(saved: SavedModule, advice: str = TRUST_ADVICE) -> InputError:
+    """The error for a layer whose forward pass detbake does not know."""
     return InputError(f"unknown layer {saved}; {advice}")
 
 
@@ -93,6 +97,8 @@ def replaced_forward(layer: SavedModule) -> str | None:
         return getattr(method, "__name__", None)
     # pickle writes a bound method as getattr(layer, name), and dill as MethodType(function, layer).
     arguments = recorded_arguments(method)
+    if len(arguments) == 2 and arguments[0] is type(layer.record):  # a static method
+        return str(arguments[1])
     if len(arguments) != 2 or not any(argument is layer.record for argument in arguments):
         return None
     if arguments[0] is layer.record:

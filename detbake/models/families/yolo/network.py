@@ -1,6 +1,6 @@
 """The layer list that the pickled YOLOs share: each layer names the earlier ones that feed it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ class YoloNetwork(nn.Module):
         branches: For each level, the modules that turn its features into its maps.
         prototypes: The head's layer that makes mask prototypes, which are returned last.
         trunks: For each level, a module that all its branches start with.
+        rebuild_layer: Makes the module of each layer before the head.
     """
 
     def __init__(
@@ -30,11 +31,12 @@ class YoloNetwork(nn.Module):
         branches: Sequence[Sequence[nn.Module]],
         prototypes: SavedModule | None = None,
         trunks: Sequence[nn.Module] = (),
+        rebuild_layer: Callable[[SavedModule], nn.Module] = rebuild,
     ) -> None:
         super().__init__()
         layers = saved.child("model")
         *body, head = (layers.child(str(index)) for index in range(len(layers.children())))
-        self.model = nn.ModuleList(rebuild(layer) for layer in body)
+        self.model = nn.ModuleList(rebuild_layer(layer) for layer in body)
         self.sources = [layer.setting("f") for layer in body]
         self.taps = head.setting("f")[: len(branches)]  # any beyond feed heads that only serve training
         self.head = nn.ModuleList(nn.ModuleList(level) for level in branches)
@@ -91,7 +93,7 @@ def require_known_code(saved: SavedModule) -> None:
     """Unless the file is trusted, our forward passes take the place of its own, so it must hold upstream's classes."""
     if not saved.is_live:
         require_upstream([saved, *saved.child("model").walk()], YOLO_CLASSES)
-        saved.require_only("model", "criterion", "stride", "class_weights")
+        saved.require_only("model", "criterion", "stride", "class_weights", "clip_model", "txt_feats", "pe")
 
 
 def is_stock(saved: SavedModule, head: SavedModule) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from detbake.core.errors import InputError
 from detbake.core.metadata import Assumption
 from detbake.core.settings import NmsSettings, Preprocess
+from detbake.models.families.yolo import vocabulary
 from detbake.models.families.yolo.network import (
     YoloNetwork,
     detection_head,
@@ -41,6 +42,9 @@ _FURTHER_PARTS = {
     **dict.fromkeys(("Segment", "Segment26"), "cv4 proto"),
     **dict.fromkeys(("Pose", "OBB", "OBB26"), "cv4"),
     "Pose26": "cv4 cv4_kpts cv4_sigma flow_model",
+    "WorldDetect": "cv4",
+    "YOLOEDetect": "cv4 reprta savpe",
+    **dict.fromkeys(("YOLOESegment", "YOLOESegment26"), "cv4 cv5 proto reprta savpe"),
 }
 """Each class of head, and its parts besides those for boxes and classes."""
 _HEAD_GUESS = Assumption(
@@ -67,6 +71,8 @@ def load(checkpoint: Checkpoint, nms_free: bool = False) -> Model:
         InputError: A layer is unknown, or the head is not as upstream builds it.
     """
     saved, head, kind = detection_head(checkpoint, _FURTHER_PARTS)
+    is_open = kind.startswith(("World", "YOLOE"))  # its cv4 compares with texts, so a further branch is cv5
+    embeddings = vocabulary.read_embeddings(saved, head) if is_open else None
     require_known_code(saved)
     parts = f"cv2 cv3 {_FURTHER_PARTS[kind]}".split()
     head.require_only(*parts, *(f"one2one_{name}" for name in parts), "dfl", "stride", "anchors", "strides")
@@ -83,13 +89,15 @@ def load(checkpoint: Checkpoint, nms_free: bool = False) -> Model:
     if bins and len(bins) != bin_count:
         raise InputError(f"tensor {head.name_of('dfl.conv.weight')} has {len(bins)} bins, expected {bin_count}")
     coding = _field_coding(head, kind)
-    channels = {"cv2": 4 * bin_count, "cv3": classes} | ({"cv4": coding.values} if coding else {})
-    prefix = "one2one_" if nms_free else ""
+    further = {"cv5" if is_open else "cv4": coding.values} if coding else {}
+    channels, prefix = {"cv2": 4 * bin_count, "cv3": classes} | further, "one2one_" if nms_free else ""
     branches = [
-        [_branch(head, prefix + name, str(level), count) for name, count in channels.items()]
+        [_branch(head, prefix + name, str(level), count, embeddings) for name, count in channels.items()]
         for level in range(len(strides))
     ]
-    network = YoloNetwork(saved, branches, head.child("proto") if isinstance(coding, Masks) else None)
+    prototypes = head.child("proto") if isinstance(coding, Masks) else None
+    rebuild_layer = rebuild if embeddings is None else partial(vocabulary.guided_layer, embeddings)
+    network = YoloNetwork(saved, branches, prototypes, rebuild_layer=rebuild_layer)
     model = describe(network, strides, bins, classes, nms_free, [coding] if coding else [])
     guesses = (guessed_size(model.size), *([_HEAD_GUESS] if has_choice else []))
     model = replace(model, assumptions=guesses, channels=input_channels(saved))
@@ -100,7 +108,7 @@ def load(checkpoint: Checkpoint, nms_free: bool = False) -> Model:
 
 def _field_coding(head: SavedModule, kind: str) -> FieldCoding | None:
     """Only the head's class tells how to decode: YOLO26's have the same shapes as their elders, and other formulas."""
-    if kind in ("Segment", "Segment26"):
+    if "Segment" in kind:
         return mask_coding(head)
     if kind in ("OBB", "OBB26"):
         return RotatedBoxes("sigmoid" if kind == "OBB" else "linear")
@@ -151,8 +159,10 @@ def describe(
     )
 
 
-def _branch(head: SavedModule, name: str, level: str, channels: int) -> nn.Module:
+def _branch(head: SavedModule, name: str, level: str, channels: int, embeddings: Tensor | None) -> nn.Module:
     saved = head.child(name).child(level)
+    if embeddings is not None and name.endswith("cv3"):
+        return vocabulary.classifier(saved, head.child(name.replace("cv3", "cv4")).child(level), embeddings)
     if f"{name}_kpts" in head.children():  # Pose26 keeps the last convolution apart
         return nn.Sequential(rebuild(saved), output_conv(head.child(f"{name}_kpts").child(level), channels))
     *_, last = saved.children().values()
