@@ -20,7 +20,7 @@ os.environ.update(
 )
 
 Rows = np.ndarray
-"""[N, 6]: corners in the image's pixels, score and class."""
+"""[N, 6]: corners in the image's pixels, score and class. A peer's rotated boxes have five numbers for the four."""
 Pipeline = Callable[[Path, float], Iterable[Rows]]
 """Takes an image or a folder, and a threshold."""
 
@@ -29,11 +29,11 @@ def images_in(source: Path) -> list[Path]:
     return sorted(source.iterdir()) if source.is_dir() else [source]
 
 
-def export_ultralytics(data: Path, folder: Path, **options: Any) -> Path:
+def export_ultralytics(data: Path, folder: Path, weights: str = "yolo11n", **options: Any) -> Path:
     from ultralytics import YOLO
 
     folder.mkdir(parents=True, exist_ok=True)
-    model = YOLO(shutil.copyfile(data / "weights/yolo11n.pt", folder / "yolo11n.pt"))
+    model = YOLO(shutil.copyfile(data / f"weights/{weights}.pt", folder / f"{weights}.pt"))
     if options.get("int8"):
         shutil.copytree(data / "coco/calib", folder / "images", dirs_exist_ok=True, copy_function=shutil.copyfile)
         settings = {"train": "images", "val": "images", "names": list(model.names.values())}
@@ -42,11 +42,16 @@ def export_ultralytics(data: Path, folder: Path, **options: Any) -> Path:
     return Path(model.export(**options))
 
 
-def ultralytics(artifact: Path) -> Pipeline:
+def ultralytics(artifact: Path, task: str = "detect") -> Pipeline:
     from ultralytics import YOLO
 
-    model = YOLO(artifact, task="detect")
-    return lambda source, conf: (result.boxes.data.numpy() for result in model.predict(source, conf=conf, stream=True))
+    model = YOLO(artifact, task=task)
+
+    def detect(source: Path, conf: float) -> Iterable[Rows]:
+        for result in model.predict(source, conf=conf, stream=True):
+            yield (result.obb if task == "obb" else result.boxes).data.numpy()
+
+    return detect
 
 
 def export_yolov5(data: Path, folder: Path) -> Path:
