@@ -35,6 +35,8 @@ def build(
 ) -> None:
     """Build a TensorRT engine, in the precision that the ONNX file holds.
 
+    For a file with --input frame, the three sizes are those of the images: by default 16, 1080x1920 and 4096.
+
     \b
     detbake build best.onnx -o best.engine
     detbake build best.onnx -o best.engine --print-command --for 10.3

@@ -32,6 +32,10 @@ class Builder:
         result.dtype, result.shape = np.dtype(dtype), tensor.shape
         return result
 
+    def columns(self, tensor: gs.Tensor, start: int, stop: int) -> gs.Variable:
+        """Add a Slice from `start` to `stop` of the last axis, and return its output."""
+        return self.op("Slice", tensor, [start], [stop], [-1])
+
     def top(self, values: gs.Tensor, count: int | gs.Tensor) -> list[gs.Variable]:
         """The `count` largest along the last axis, best first, and their indices."""
         return list(self.node("TopK", (values, [count] if isinstance(count, int) else count), 2, {}).outputs)

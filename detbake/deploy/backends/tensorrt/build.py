@@ -53,7 +53,8 @@ def build_engine(
         output: The engine to write. Its metadata goes to `OUTPUT.json`.
         opt_batch: The dynamic batch to tune for. By default it is the largest, which streams use.
         max_batch: The largest dynamic batch, 8 by default.
-        min_size: The smallest dynamic size, two strides by default.
+        min_size: The smallest dynamic size, two strides by default. For `input="frame"` the three sizes are those
+            of the images, by default 16, 1080x1920 and 4096.
         opt_size: The dynamic size to tune for. By default it is the exported one.
         max_size: The largest dynamic size. By default it is the exported one.
         tf32: Let FP32 layers use the faster, coarser TF32.

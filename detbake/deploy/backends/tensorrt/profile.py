@@ -14,6 +14,7 @@ from detbake.graph.session import cpu_session
 log = logging.getLogger(__name__)
 
 _DEFAULT_MAX_BATCH = 8
+_SMALLEST_FRAME, _USUAL_FRAME, _LARGEST_FRAME = (16, 16), (1080, 1920), (4096, 4096)
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,24 @@ class ProfileRequest:
 
     def _sizes(self, metadata: Metadata) -> tuple[Size, Size, Size]:
         asked = (self.min_size, self.opt_size, self.max_size)
-        low, best, high = (None if size is None else parse_size(size, metadata.stride) for size in asked)
-        if not metadata.dynamic_size:
+        is_frame = metadata.input == "frame"
+        low, best, high = (
+            None if size is None else parse_size(size, 1 if is_frame else metadata.stride) for size in asked
+        )
+        if not (metadata.dynamic_size or is_frame):
             if {low, best, high} - {None, metadata.size}:
                 fixed = format_size(metadata.size)
                 raise InputError(f"a range of sizes needs a file exported with --dynamic-size; this one takes {fixed}")
             return metadata.size, metadata.size, metadata.size
-        exported = _larger(metadata.size, low or metadata.size)
-        best = best or _smaller(exported, high or exported)
-        low = low or _smaller(best, (2 * metadata.stride, 2 * metadata.stride))
-        high = high or _larger(best, metadata.size)
+        smallest, usual, largest = (
+            (_SMALLEST_FRAME, _USUAL_FRAME, _larger(_LARGEST_FRAME, metadata.size))
+            if is_frame
+            else ((2 * metadata.stride, 2 * metadata.stride), metadata.size, metadata.size)
+        )
+        usual = _larger(usual, low or usual)
+        best = best or _smaller(usual, high or usual)
+        low = low or _smaller(best, smallest)
+        high = high or _larger(best, largest)
         if _smaller(low, best) != low or _larger(best, high) != high:
             sizes = ", ".join(map(format_size, (low, best, high)))
             raise InputError(
@@ -79,7 +88,7 @@ def require_fit(model: bytes, metadata: Metadata, profile: ShapeProfile) -> None
     """
     (least, *smallest), (most, *largest) = profile.min, profile.max
     extents = {(least, *smallest), (least, *largest), (min(least + 1, most), *smallest)}
-    if not metadata.dynamic_size:
+    if not metadata.dynamic_size:  # with --input frame too, the network sees one size
         return
     try:
         session = cpu_session(model)

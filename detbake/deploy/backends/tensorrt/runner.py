@@ -9,7 +9,7 @@ import numpy as np
 
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.metadata import EngineInfo, Metadata, ShapeProfile
-from detbake.core.settings import NmsSettings
+from detbake.core.settings import NmsSettings, format_size
 from detbake.deploy.artifact_files import build_command, read_engine, rebuild_advice, tensorrt_name
 from detbake.deploy.backends.tensorrt.api import LoadedEngine, TensorRT, load_tensorrt
 from detbake.deploy.backends.tensorrt.cuda.driver import OUT_OF_MEMORY, Gpu
@@ -119,8 +119,14 @@ def with_engine_shapes(
             f"{path} does not go with its metadata: the engine has {found}, and the metadata describes {expected}. "
             f"Give the right file with --metadata. {rebuild_advice(path, metadata)}"
         )
-    extents = [shape[:3] if metadata.input == "uint8" else (shape[0], *shape[2:]) for shape in input_range]
+    extents = [(shape[0], *shape[2:]) if metadata.input == "float" else shape[:3] for shape in input_range]
     profile = ShapeProfile(*((batch, height, width) for batch, height, width in extents))
+    bounds = zip(profile.min[1:], metadata.size, profile.max[1:], strict=True)
+    if metadata.input == "frame" and not all(low <= side <= high for low, side, high in bounds):
+        raise InputError(
+            f"Detector letterboxes each image to {format_size(metadata.size)} itself, and {path} takes only frames of "
+            f"{format_size(profile.min[1:])} to {format_size(profile.max[1:])}. {rebuild_advice(path, metadata)}"
+        )
     return replace(
         metadata, engine=replace(metadata.engine or EngineInfo(tensorrt, profile, False, "MODEL.onnx"), profile=profile)
     )

@@ -50,7 +50,7 @@ def command(
         words.append("--stronglyTyped")
     if not tf32:
         words.append("--noTF32")
-    if metadata.batch is None or metadata.dynamic_size:
+    if -1 in metadata.input_layout()[0]:
         for bound, extent in (("min", shapes.min), ("opt", shapes.opt), ("max", shapes.max)):
             words.append(f"--{bound}Shapes={INPUT_NAME}:{'x'.join(map(str, metadata.input_shape(*extent)))}")
     return [*words, "--skipInference"]
