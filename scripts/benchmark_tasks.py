@@ -30,6 +30,7 @@ TASKS = {
 
 
 def ours(artifact: Path) -> peers.Pipeline:
+    """detbake's stream, with the pixels of every mask computed."""
     detector = detbake.Detector(artifact, device="cpu")
 
     def detect(source: Path, conf: float) -> Iterator[peers.Rows]:
@@ -67,6 +68,7 @@ def _timed(worker: ProcessPoolExecutor, images: Path) -> float:
 
 
 def main(data: Path, work: Path, scratch: Path, turns: int, most: int | None) -> None:
+    """Export and time both sides of each task, and print a row for it."""
     print_machine("onnxruntime-gpu", "ultralytics")
     print_header("Results", "Model", "Images", "detbake, ms", "Ultralytics ONNX, ms", "Ratio", "Target")
     for title, (model, task, source, count, least) in TASKS.items():

@@ -35,6 +35,7 @@ print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    """A parser that has `--data`."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     default = os.environ.get("DETBAKE_TEST_DATA")
     parser.add_argument("--data", type=Path, default=default, required=not default, help="see CONTRIBUTING.md")
@@ -42,15 +43,18 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def print_machine(*packages: str) -> None:
+    """Print the cores and the versions that a measurement was made with."""
     versions = ", ".join(f"{name} {version(name)}" for name in ("detbake", "torch", *packages))
     print(f"{usable_cores()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}\n")
 
 
 def print_row(*cells: object) -> None:
+    """Print a row of a Markdown table."""
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def print_header(*titles: str) -> None:
+    """Start a Markdown table."""
     print_row(*titles)
     print("|" + "---|" * len(titles))
 
@@ -65,6 +69,7 @@ def run_timed(command: Sequence[object]) -> tuple[float, float]:
 
 
 def detect_val(artifact: Path, data: Path, conf: float) -> list[Detections]:
+    """An artifact's detections in each image of coco/val."""
     with Detector(artifact, conf=conf) as detector:
         return list(detector.stream(sorted((data / "coco/val").glob("*.jpg"))))
 

@@ -26,10 +26,12 @@ Pipeline = Callable[[Path, float], Iterable[Rows]]
 
 
 def images_in(source: Path) -> list[Path]:
+    """A folder's files, or the file itself."""
     return sorted(source.iterdir()) if source.is_dir() else [source]
 
 
 def export_ultralytics(data: Path, folder: Path, weights: str = "yolo11n", **options: Any) -> Path:
+    """Export a copy of the named weights in `folder`, with its own `export` options."""
     from ultralytics import YOLO
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -43,6 +45,7 @@ def export_ultralytics(data: Path, folder: Path, weights: str = "yolo11n", **opt
 
 
 def ultralytics(artifact: Path, task: str = "detect") -> Pipeline:
+    """Its `predict` on an exported file."""
     from ultralytics import YOLO
 
     model = YOLO(artifact, task=task)

@@ -52,6 +52,7 @@ class TorchNetwork:
         self.network = network.to(device, self.dtype, memory_format=torch.channels_last).requires_grad_(False)
 
     def candidates(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Boxes [B, K, 4] and scores [B, K, C] of the best cells."""
         rule, pixels = self.metadata.preprocess, images
         if self.metadata.input == "uint8":
             pixels = images.permute(0, 3, 1, 2).to(self.dtype) / rule.divisor
@@ -61,6 +62,7 @@ class TorchNetwork:
         return best["boxes"], best["scores"]
 
     def __call__(self, shape: tuple[int, ...]) -> "TorchBinding":
+        """Trace the network, decode and NMS at one input shape."""
         example = torch.zeros(shape, dtype=torch.uint8 if self.metadata.input == "uint8" else torch.float32)
         has_nms = self.metadata.nms_form != "none"
 
@@ -75,6 +77,8 @@ class TorchNetwork:
 
 
 class TorchBinding:
+    """A traced function at one input shape."""
+
     def __init__(self, function: torch.nn.Module, example: Tensor, names: Sequence[str]) -> None:
         self.function, self.device = function, example.device
         examples = {INPUT_NAME: example, **dict(zip(names, function(example), strict=True))}
@@ -83,6 +87,7 @@ class TorchBinding:
         self.tensors: dict[str, Tensor] = {}
 
     def enqueue(self, addresses: Mapping[str, int], stream: int) -> None:
+        """Put one run on the stream, with the tensors at these addresses."""
         if not self.tensors:
             self.tensors = {name: _view(addresses[name], *layout, self.device) for name, layout in self.layouts.items()}
         # torch keeps freed blocks for the stream that they were made on, so a captured run finds its memory again.

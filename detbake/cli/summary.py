@@ -13,10 +13,12 @@ if TYPE_CHECKING:
 
 
 def describe_classes(names: Sequence[str]) -> str:
+    """How many classes there are, and the first few."""
     return f"{len(names)}: {', '.join(names[:8])}{', ...' if len(names) > 8 else ''}"
 
 
 def describe_preprocess(rule: Preprocess) -> str:
+    """How an image is scaled, padded and normalised."""
     scaling = "0 to 255" if rule.divisor == 1 else f"divided by {rule.divisor:g}"
     shift = f", mean {rule.mean}, std {rule.std}" if any(rule.mean) or set(rule.std) != {1} else ""
     fit = (
@@ -27,6 +29,7 @@ def describe_preprocess(rule: Preprocess) -> str:
 
 
 def describe_assumptions(assumptions: Sequence["Assumption"]) -> dict[str, str]:
+    """A line for each guess, by its heading."""
     return {f"guess {number}": guess.describe() for number, guess in enumerate(assumptions, 1)}
 
 
@@ -36,6 +39,7 @@ def describe_fields(fields: Sequence["Field"]) -> dict[str, str]:
 
 
 def describe_artifact(metadata: "Metadata") -> dict[str, str]:
+    """The lines that `inspect` and `export` print, by their headings."""
     size = ("height", "width") if metadata.dynamic_size else metadata.size
     shape = ", ".join(map(str, metadata.input_shape(metadata.batch or "batch", *size)))
     usual = f", {format_size(metadata.size)} unless told" if metadata.dynamic_size else ""
@@ -65,6 +69,7 @@ def describe_artifact(metadata: "Metadata") -> dict[str, str]:
 
 
 def describe_detections(found: "Detections") -> str:
+    """An image's name, and how many objects of each class it holds."""
     counts = Counter(found.class_names).most_common()
     place = "" if found.frame is None else f" page {found.frame}"
     if found.timestamp is not None:

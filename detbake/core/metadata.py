@@ -50,11 +50,14 @@ class Assumption:
     """The value of `--set` that repeats the guess, where another run could guess otherwise."""
 
     def describe(self) -> str:
+        """The guess, and the flag that changes it."""
         return f"{self.text}; change it with {self.flag}"
 
 
 @dataclass(frozen=True)
 class Origin:
+    """The checkpoint that an artifact was exported from, and the versions that exported it."""
+
     checkpoint: str
     """The file's name, without its folder."""
     sha256: str
@@ -95,6 +98,8 @@ class Fidelity:
 
 @dataclass(frozen=True)
 class Quantization:
+    """What INT8 calibration did, and the accuracy that it kept."""
+
     photos: int
     """Used for fitting."""
     int8_share: float
@@ -110,6 +115,7 @@ class Quantization:
     """None if the held-out images held no detections."""
 
     def describe(self) -> str:
+        """The figures in one line."""
         layout = f"{self.int8_share:.1%} of multiply-adds, {self.boundaries} INT8-to-float boundaries"
         return f"{layout}; {self.fidelity.describe() if self.fidelity else 'accuracy not measured'}"
 
@@ -125,6 +131,8 @@ class ShapeProfile:
 
 @dataclass(frozen=True)
 class EngineInfo:
+    """How an engine was built."""
+
     tensorrt: str
     """Such as "TensorRT 10.3.0" or "TensorRT-RTX 1.7.1"."""
     profile: ShapeProfile
@@ -139,6 +147,8 @@ class EngineInfo:
 
 @dataclass(frozen=True)
 class Metadata:
+    """Everything that is needed to run an artifact and to read its outputs."""
+
     family: str
     class_names: tuple[str, ...]
     size: Size
@@ -192,6 +202,7 @@ class Metadata:
 
     @property
     def input_dtype(self) -> str:
+        """The NumPy type of `images`."""
         return "uint8" if self.input == "uint8" else "float32"
 
     def input_shape(self, batch: Any, height: Any, width: Any) -> tuple[Any, ...]:
@@ -215,6 +226,7 @@ class Metadata:
         return {INPUT_NAME: self.input_layout(), **self.output_layouts()}
 
     def to_json(self, indent: int | None = None) -> str:
+        """The text that is stored, with its format version."""
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, ensure_ascii=False, indent=indent)
 
     @classmethod

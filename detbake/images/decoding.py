@@ -64,6 +64,7 @@ def decode_with_opencv(data: np.ndarray) -> np.ndarray:
 
 
 def decode_pillow(image: Image.Image) -> np.ndarray:
+    """Upright uint8 RGB [H, W, 3]. Raises ValueError for an image whose pixels cannot be read."""
     try:
         upright = ImageOps.exif_transpose(image)
     except (OSError, SyntaxError, EOFError, RuntimeError) as error:  # Pillow reads the pixels only now

@@ -104,4 +104,5 @@ def rgb_channels(shape: tuple[int, ...], dtype: object, color: Color | None) -> 
 
 
 def is_on_gpu(image: object) -> bool:
+    """Whether it is an array in CUDA memory."""
     return hasattr(image, "__dlpack_device__") and image.__dlpack_device__()[0] in _DLPACK_CUDA

@@ -13,6 +13,8 @@ SHAPES = ("circle", "square", "triangle")
 
 @dataclass(frozen=True)
 class Scene:
+    """A generated image and its labels."""
+
     pixels: np.ndarray
     """uint8 [H, W, 3], RGB."""
     boxes: np.ndarray

@@ -17,6 +17,8 @@ _LEAST_PROOF = 3
 
 @dataclass(frozen=True)
 class BoxFormat:
+    """How a file's boxes are written."""
+
     order: str = COCO_FORMAT
     in_fractions: bool = False
     other_orders: tuple[str, ...] = ()
@@ -24,9 +26,11 @@ class BoxFormat:
 
     @property
     def is_standard(self) -> bool:
+        """Whether it is COCO's own."""
         return self.order == COCO_FORMAT and not self.in_fractions
 
     def describe(self) -> str:
+        """The order and the unit, in words."""
         return f"{self.order} in {'fractions of the image' if self.in_fractions else 'pixels'}"
 
 

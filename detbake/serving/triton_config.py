@@ -116,6 +116,7 @@ def network_config(name: str, metadata: Metadata, backend: Backend) -> str:
 
 
 def pipeline_config(name: str, network: str, metadata: Metadata, instances: int, backend: Backend) -> str:
+    """The config of the model that takes encoded images, and calls the model named `network`."""
     # In ASCII, which every protobuf parser reads alike.
     parameters = {METADATA_KEY: json.dumps(json.loads(metadata.to_json())), "network": network}
     parameters["network_batch"] = str(batch := largest_batch(metadata, backend))

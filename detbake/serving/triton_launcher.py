@@ -43,6 +43,7 @@ def _from_pytriton(scratch: Path) -> tuple[list[str], dict[str, str]]:
 
 
 def main() -> int:
+    """Run the server on the repository that holds this file, and return its exit status."""
     with tempfile.TemporaryDirectory(prefix="detbake-") as scratch:
         program = shutil.which("tritonserver")
         command, environment = ([program], {}) if program else _from_pytriton(Path(scratch))

@@ -23,6 +23,7 @@ class Pipeline:
     """Encoded images to boxes in their own pixels: a `Detector` whose runner is the network model."""
 
     def initialize(self, arguments: dict[str, str]) -> None:
+        """Read the metadata from the model's config. Triton calls this once."""
         config = json.loads(arguments["model_config"])
         parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
         metadata = Metadata.from_json(parameters[METADATA_KEY], "config.pbtxt")
@@ -92,12 +93,14 @@ class Network:
     """The ONNX file on onnxruntime, for a server that has only the Python backend."""
 
     def initialize(self, arguments: dict[str, str]) -> None:
+        """Open the ONNX file. Triton calls this once."""
         from detbake.graph.session import open_session
 
         file = Path(arguments["model_repository"], arguments["model_version"], "model.onnx")
         self._session, _ = open_session(file.read_bytes(), "auto")
 
     def execute(self, requests: list[Any]) -> list[Any]:
+        """Run each request by itself."""
         from detbake.graph.session import run_by_name
 
         return [_response(run_by_name(self._session, {INPUT_NAME: _input(each, INPUT_NAME)})) for each in requests]

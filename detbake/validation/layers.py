@@ -25,6 +25,7 @@ _TENSORS_AT_ONCE = 100
 
 
 def first_diverging_layer(exported: onnx.ModelProto, model: Model, metadata: Metadata, image: Path) -> str:
+    """In words, the network's first tensor that differs from a fresh FP32 export's on `image`."""
     reference = float_graph(model, replace(metadata, precision="fp32", preprocess=model.preprocess))
     shared = {name for node in reference.graph.node for name in node.output}
     # Past the network, the least change in a score reorders the cells, and tensors can no longer be compared.
