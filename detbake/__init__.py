@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from detbake.images.pages import split_pages
     from detbake.models.families.custom.loader import CustomModel
     from detbake.models.heads.codings import AnchorBoxes, CenterSize, Distances
-    from detbake.models.heads.field_codings import Values
+    from detbake.models.heads.field_codings import Keypoints, Masks, RotatedBoxes, Values
     from detbake.models.heads.scores import ScoreRule
     from detbake.serving.triton_repository import package_triton
     from detbake.validation.chain import validate
@@ -35,7 +35,10 @@ __all__ = [
     "Detector",
     "Distances",
     "InputError",
+    "Keypoints",
+    "Masks",
     "Preprocess",
+    "RotatedBoxes",
     "ScoreRule",
     "Values",
     "build_engine",
@@ -58,6 +61,9 @@ _HOMES = {
     "CenterSize": "models.heads.codings",
     "Distances": "models.heads.codings",
     "CustomModel": "models.families.custom.loader",
+    "Keypoints": "models.heads.field_codings",
+    "Masks": "models.heads.field_codings",
+    "RotatedBoxes": "models.heads.field_codings",
     "Values": "models.heads.field_codings",
     "ScoreRule": "models.heads.scores",
     "Detector": "deploy.detector",

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from torch import nn
@@ -25,6 +25,8 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 ACTIVATION_ALIASES = {"swish": "silu", "hard_swish": "hardswish"} | dict.fromkeys(
     ("leaky", "leakyrelu", "leaky_relu", "leaky-relu"), "lrelu"
 )
+ScoreColumns = Literal["class", "objectness", "background_first", "background_last"]
+"""What an ONNX file's score columns hold: only classes, objectness before them, or a background before or after."""
 PREPROCESS_KEYS = ("color", "divisor", "mean", "std", "placement", "pad", "interpolation")
 
 
@@ -73,9 +75,16 @@ class Overrides:
             raise InputError("--set pad has no effect on a model whose images are stretched")
         return rule
 
+    def applied_to(self, rule: Preprocess) -> Preprocess:
+        """A copy of `rule` with the preprocessing values that were set, none of which counts as honoured by this."""
+        return replace(rule, **{key: self._values[key] for key in PREPROCESS_KEYS if key in self})
+
     def require_all_taken(self, family: str) -> None:
+        """Raises InputError for a value that no loader has honoured."""
         if "size" in self._unused:
-            raise InputError("--set size is for the prior boxes of an SSD's state dict; give --size instead")
+            raise InputError(
+                "--set size is for an SSD's state dict, or an ONNX file whose own decode is kept; give --size instead"
+            )
         for key in self._unused:
             raise InputError(
                 f"--set {key} has no effect on this {family} model, which either records it or has none; leave it out"
@@ -139,9 +148,11 @@ _KEYS: dict[str, tuple[Callable[[str], Any], str]] = {
     "eps": (_epsilon, "a number such as 1e-5, or 0"),
     "head": _choice("one2one", "one2many"),
     "interpolation": _choice(*get_args(Interpolation)),
+    "landmarks": _choice("before_classes", "after_classes"),
     "mean": (_per_channel, "one number, or three such as 0.485,0.456,0.406"),
     "pad": (_pad, "one whole number from 0 to 255, or three for red, green and blue"),
     "placement": _choice("center", "top_left", "stretch", aliases={"top-left": "top_left", "centre": "center"}),
+    "scores": _choice(*get_args(ScoreColumns)),
     "size": (lambda text: parse_size(text.replace(",", "x"), 1), "one number or HEIGHTxWIDTH"),
     "std": (partial(_per_channel, is_valid=lambda std: std > 0), "one number above 0, or three"),
 }

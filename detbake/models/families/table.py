@@ -4,7 +4,6 @@
 `FAMILIES` tells their families apart.
 """
 
-import hashlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
@@ -76,23 +75,11 @@ FAMILIES = {
 }
 
 
-def _load_custom(source: Source) -> LoadedCheckpoint:
-    model, digest = custom.load(source.given), hashlib.sha256()
-    for tensor in model.network.requires_grad_(False).state_dict().values():
-        digest.update(tensor.numpy().tobytes())
-    model = replace(model, reference="own_code" if source.given.decode else "own_network", may_freeze_size=True)
-    return LoadedCheckpoint(model, "custom", "a module", (), type(source.given.network).__name__, digest.hexdigest())
-
-
 def _load_darknet(source: Source) -> LoadedCheckpoint:
     if source.family not in (None, "darknet"):
         raise InputError(f"it holds a darknet model, not {source.family}; leave out --family")
     cfg = source.cfg or find_cfg(source.given)
     return LoadedCheckpoint(darknet.load(source.given, cfg, source.overrides), "darknet", f"with {cfg.name}", ())
-
-
-def _load_onnx(source: Source) -> LoadedCheckpoint:
-    return onnx.load(source.given, source.family, source.overrides)
 
 
 def _load_paddle(source: Source) -> LoadedCheckpoint:
@@ -105,10 +92,10 @@ def _load_pickle(source: Source) -> LoadedCheckpoint:
 
 
 FORMATS = (
-    Format(lambda source: isinstance(source.given, custom.CustomModel), _load_custom),
+    Format(lambda source: isinstance(source.given, custom.CustomModel), lambda source: custom.load(source.given)),
     Format(lambda s: s.suffix == ".weights" or s.family == "darknet", _load_darknet, ["darknet"], takes_cfg=True),
     Format(lambda source: source.suffix == ".pdparams", _load_paddle, takes_cfg=True),
-    Format(lambda source: source.suffix == ".onnx", _load_onnx),
+    Format(lambda source: source.suffix == ".onnx", onnx.load, [onnx.FAMILY]),
     Format(lambda source: True, _load_pickle, FAMILIES),
 )
 """The first that accepts a source reads it."""

@@ -4,6 +4,7 @@ Outputs on an image cannot show a leftover sigmoid, since honest logits may lie 
 also run with each convolution's result replaced by values of our own, which shows what comes after the last one.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from detbake.core.settings import Size
 from detbake.images.letterbox import normalise
 from detbake.images.scenes import make_scene
 from detbake.models.heads.codings import AnchorBoxes, Distances
+from detbake.models.heads.decoder import Candidates
+from detbake.models.heads.field_codings import FieldCoding, Keypoints, RotatedBoxes
 from detbake.models.heads.grid import GridDecoder
 from detbake.models.layers.deformable import is_torchvision_operator
 from detbake.models.model import Model
@@ -23,6 +26,9 @@ from detbake.models.model import Model
 _LAYERS = {"conv1d", "conv2d", "conv_transpose2d", "linear"}
 _SIGMOID_OF_ONE = 0.7311
 _RAW = "Return the last convolution's output as it is"
+
+Replacing = Callable[[Callable[[Tensor], Tensor]], list[Tensor]]
+"""Gives the heads, with the result of each layer replaced by a function of it."""
 
 
 class _Replacing(TorchFunctionMode):
@@ -36,8 +42,17 @@ class _Replacing(TorchFunctionMode):
         return self._values(result) if is_layer else result
 
 
-def refuse_slips(model: Model, has_anchors: bool) -> None:
-    """Raises InputError, with the reason, for a model that would export and then find the wrong objects."""
+def refuse_slips(model: Model, has_anchors: bool, replacing: Replacing | None = None) -> None:
+    """Refuse a model that would export and then find the wrong objects.
+
+    Args:
+        model: As the CustomModel describes it.
+        has_anchors: Whether the description gives anchors.
+        replacing: For a network that does not run in torch.
+
+    Raises:
+        InputError: With the likely mistake.
+    """
     network, random = model.network, torch.Generator().manual_seed(0)
     pixels = torch.from_numpy(normalise(make_scene(model.size, 0).pixels[None], model.preprocess))
     heads = network(pixels.clone())
@@ -46,6 +61,8 @@ def refuse_slips(model: Model, has_anchors: bool) -> None:
     _require_one_division(network, pixels)
 
     def replaced(values: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        if replacing:
+            return replacing(values)
         with _Replacing(values):
             return network(pixels.clone())
 
@@ -63,6 +80,7 @@ def refuse_slips(model: Model, has_anchors: bool) -> None:
         real, wild, flat = (model.decoder.decode_all(maps, model.size) for maps in (heads, noise, ones))
         _check_decoded_scores(real["scores"], wild["scores"])
         _check_decoded_boxes(real["boxes"][0], wild["boxes"][0], flat["boxes"][0], model.size)
+        _check_decoded_fields(real, wild, flat)
         return
     decoder, kinds = model.decoder, len(model.decoder.map_kinds)
     wild_maps = [torch.cat(pair) for pair in zip(noise, opposite, strict=True)]
@@ -73,9 +91,12 @@ def refuse_slips(model: Model, has_anchors: bool) -> None:
             if decoder.score_rule.activation != "none":
                 may_be_logs = kind == "class" and decoder.score_rule.activation == "softmax"
                 _check_logits(f"level {level}'s {kind} values", values, may_be_logs)
+        for coding in decoder.field_codings:
+            _check_raw_field(f"level {level}'s", maps[coding.field.name], coding, len(anchors))
         _check_raw_boxes(f"level {level}'s box values", boxes, ones[level * kinds], decoder, len(anchors))
     if decoder.coding == Distances(getattr(decoder.coding, "offset", 0)) and not has_anchors:
-        _check_units([(b - a).mean() for a, b in zip(ones[::kinds], twos[::kinds], strict=True)], decoder.strides)
+        pairs = list(zip(ones[::kinds], twos[::kinds], strict=True))[: len(decoder.strides)]
+        _check_units([(b - a).mean() for a, b in pairs], decoder.strides)
 
 
 def _require_inference(network: nn.Module, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
@@ -150,6 +171,38 @@ def _check_raw_boxes(name: str, wild: Tensor, flat: Tensor, decoder: GridDecoder
     low, high = _extent(sizes)
     if getattr(coding, "size", None) == "exp" and 0 < low < 1e-3 and high > 1e3:
         raise InputError(f"{name} have been through exp, and {type(coding).__name__} would apply it again. {_RAW}")
+
+
+def _check_raw_field(level: str, wild: Tensor, coding: FieldCoding, anchors: int) -> None:
+    if isinstance(coding, Keypoints) and coding.confidence:
+        logits = wild.unflatten(1, (coding.count, 3, anchors))[:, :, 2]
+    elif isinstance(coding, RotatedBoxes) and coding.angle == "sigmoid":
+        logits = wild
+    else:
+        return
+    low, high = _extent(logits)
+    if _is_squashed(logits) or (isinstance(coding, RotatedBoxes) and -math.pi <= low < low + 0.5 < high <= math.pi):
+        name = "keypoint confidences" if isinstance(coding, Keypoints) else "angles"
+        raise InputError(
+            f"{level} {name} always lie between {low:.2g} and {high:.2g}, so a sigmoid was left in the head, and "
+            f"{type(coding).__name__} would apply another. {_RAW}"
+        )
+
+
+def _check_decoded_fields(real: Candidates, wild: Candidates, flat: Candidates) -> None:
+    if "keypoints" in real:
+        low, high = _extent(torch.cat([real["keypoints"], wild["keypoints"]])[..., 2])
+        if low < -1e-3 or high > 1.001:
+            raise InputError("decode must return keypoint confidences from 0 to 1; is a sigmoid missing?")
+        boxes, points = flat["boxes"][0], flat["keypoints"][0, :, :, :2].mean(1)
+        spans = [(places.amax(0) - places.amin(0)).max() for places in ((boxes[:, :2] + boxes[:, 2:]) / 2, points)]
+        if spans[1] < 0.3 * spans[0]:
+            raise InputError(
+                "decode must return keypoints in input pixels, but they do not move with their boxes; "
+                "are they normalised, in cells, or still offsets?"
+            )
+    if "rotated_boxes" in real and real["rotated_boxes"][..., 4].abs().quantile(0.9) > 4 * math.pi:
+        raise InputError("decode must return the angles of rotated boxes in radians; are they in degrees?")
 
 
 def _check_units(gains: Sequence[Tensor], strides: Sequence[int]) -> None:

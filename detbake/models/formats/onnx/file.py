@@ -14,29 +14,36 @@ import onnxslim
 import yaml
 
 from detbake.core.errors import InputError
-from detbake.core.settings import MAX_DETECTIONS, NmsSettings
+from detbake.core.settings import MAX_DETECTIONS, NmsSettings, Size
 from detbake.core.tensors import PIXELS
 from detbake.graph.artifact import IR_VERSION, OPSET, find_metadata, parse_onnx
+from detbake.graph.builder import Builder
 from detbake.graph.session import cpu_session
 from detbake.graph.walking import stored_tensors
 
 _HALF, _FLOAT = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 _COPIES = ("Cast", "Concat", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-_TASKS = {"segment": "masks", "pose": "keypoints", "obb": "rotated boxes", "classify": "one class for a whole image"}
 
 
 class UnreadableError(Exception):
-    """Why a sound ONNX file cannot be imported. `OnnxFile.refusal` makes it a message for the user."""
+    """Why a sound ONNX file cannot be imported. The loader makes it a message for the user."""
 
 
 @dataclass(frozen=True)
 class OnnxFile:
+    """Another tool's ONNX file, with its external weights."""
+
     model: onnx.ModelProto
-    outputs: str
-    """Their names and shapes, as the file was saved."""
+    inputs: tuple[str, ...]
+    """Their names, the image first."""
+    size: Size | None
+    """Of the image, if the file takes only one."""
+    outputs: tuple[gs.Variable, ...]
+    """With the names and shapes that the file was saved with."""
 
     @classmethod
     def read(cls, path: Path) -> "OnnxFile":
+        """Raises InputError for a file that is damaged, quantized or already an export."""
         model = parse_onnx(path)
         if find_metadata(model):
             raise InputError("it is already a detbake export; export again from the checkpoint")
@@ -46,13 +53,13 @@ class OnnxFile:
             raise InputError(f"its external weights cannot be read: {error}") from error
         if any("Quantize" in node.op_type or node.op_type.startswith("QLinear") for node in model.graph.node):
             raise InputError("it is already quantized; give the FP32 export, and add --precision int8")
-        return cls(model, _listed(gs.import_onnx(model).outputs))
-
-    def refusal(self, reason: UnreadableError) -> InputError:
-        return InputError(
-            f"{reason}. Its outputs are {self.outputs}. ONNX import reads box detectors with a YOLO head; describe "
-            "any other PyTorch network's boxes with detbake.CustomModel (docs/custom.md)"
-        )
+        graph = gs.import_onnx(model)
+        inputs = _image_first(graph.inputs)
+        shape = list(inputs[0].shape or ()) if inputs else []
+        sides = shape[2:] if shape[1:2] in ([1], [3]) else shape[1:3]
+        is_fixed = len(sides) == 2 and all(isinstance(side, int) and side > 0 for side in sides)
+        size = (sides[0], sides[1]) if is_fixed else None
+        return cls(model, tuple(tensor.name for tensor in inputs), size, tuple(graph.outputs))
 
     def recorded(self, key: str) -> Any:
         """An entry of its metadata. These are written as Python literals, which YAML reads too."""
@@ -64,8 +71,6 @@ class OnnxFile:
 
     def plain_graph(self) -> tuple[gs.Graph, bool, NmsSettings | None]:
         """The graph, whether its input was uint8, and the settings of an EfficientNMS node that was cut off."""
-        if found := _TASKS.get(str(self.recorded("task"))):
-            raise UnreadableError(f"it is a model of task {self.recorded('task')!r}, which predicts {found}")
         _widen(self.model)
         model = onnx.inliner.inline_local_functions(self.model) if self.model.functions else self.model
         graph = gs.import_onnx(model).toposort()
@@ -73,10 +78,13 @@ class OnnxFile:
         if custom := sorted({node.op for node in graph.nodes if not onnx.defs.has(node.op)}):
             raise UnreadableError(f"it uses {', '.join(custom)}, which is not a standard ONNX operator")
         takes_bytes = _plain_input(graph)
-        return gs.import_onnx(onnxslim.slim(to_model(graph))).toposort(), takes_bytes, settings
+        graph = gs.import_onnx(onnxslim.slim(to_model(graph))).toposort()
+        _fold_vocabulary(graph)
+        return graph, takes_bytes, settings
 
 
 def to_model(graph: gs.Graph) -> onnx.ModelProto:
+    """The graph without its unused nodes, in an IR version that every supported onnxruntime reads."""
     model = gs.export_onnx(graph.cleanup().toposort(), do_type_check=False)
     model.ir_version = IR_VERSION
     return model
@@ -94,6 +102,7 @@ def open_graph(graph: gs.Graph, also: Sequence[str] = ()) -> ort.InferenceSessio
 
 
 def run(session: ort.InferenceSession, names: Sequence[str], feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """The tensors with these `names`. Raises InputError if the file fails."""
     try:
         return session.run(list(names), feed)
     except Exception as error:  # onnxruntime's errors share no base class
@@ -101,6 +110,7 @@ def run(session: ort.InferenceSession, names: Sequence[str], feed: dict[str, np.
 
 
 def in_our_opset(graph: gs.Graph) -> gs.Graph:
+    """A converted copy. Raises InputError if an operator has no equal there."""
     try:
         return gs.import_onnx(onnx.version_converter.convert_version(to_model(graph), OPSET))
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
@@ -109,16 +119,21 @@ def in_our_opset(graph: gs.Graph) -> gs.Graph:
         ) from error
 
 
-def free_batch(graph: gs.Graph, batch: int) -> None:
-    """Let each Reshape whose first axis was traced as the `batch`, or as a multiple of it, follow its input."""
-    for node in graph.nodes:
+def free_batch(graph: gs.Graph, batch: int | None) -> None:
+    """Let each Reshape whose first axis was traced as the `batch`, or as a multiple of it, follow its input.
+
+    Without a `batch`, the graph takes any already, and only the recorded shapes are dropped.
+    """
+    for node in graph.nodes if batch else ():
         if node.op != "Reshape" or not isinstance(node.inputs[1], gs.Constant) or not node.inputs[1].values.size:
             continue
         first, *rest = node.inputs[1].values.tolist()
         given = (node.inputs[0].shape or [None])[0]
         if first == (given if isinstance(given, int) else batch):
             first = 0
-        elif first > 0 and first % batch == 0 and -1 not in rest:  # YOLO12's attention folds areas into the batch
+        elif (
+            batch and first > 0 and first % batch == 0 and -1 not in rest
+        ):  # YOLO12's attention folds areas into the batch
             first = -1
         node.inputs[1] = gs.Constant(f"{node.outputs[0].name}.shape", np.array([first, *rest], np.int64))
         node.attrs.pop("allowzero", None)
@@ -127,7 +142,8 @@ def free_batch(graph: gs.Graph, batch: int) -> None:
             tensor.shape = None
 
 
-def _listed(tensors: Sequence[gs.Tensor]) -> str:
+def listed(tensors: Sequence[gs.Tensor]) -> str:
+    """Their names and shapes, for a message."""
     shapes = (", ".join(str(n) if isinstance(n, int) else "?" for n in tensor.shape or ()) for tensor in tensors)
     return ", ".join(f"{tensor.name} [{shape}]" for tensor, shape in zip(tensors, shapes, strict=True))
 
@@ -150,17 +166,18 @@ def _widen(model: onnx.ModelProto) -> None:
                 graphs.append(attribute.g)
 
 
+def _image_first(inputs: Sequence[gs.Variable]) -> list[gs.Variable]:
+    return sorted(inputs, key=lambda tensor: len(tensor.shape or ()) != 4)
+
+
 def _plain_input(graph: gs.Graph) -> bool:
     """Give the graph a float32 [B, C, H, W] input. Returns whether it took uint8."""
-    if len(graph.inputs) != 1:
-        raise UnreadableError(
-            f"it has {len(graph.inputs)} inputs, {_listed(graph.inputs)}, where only the image is expected. DETRs and "
-            "PaddleDetection's models take the image's size too; a YOLO can be exported again without the others"
-        )
-    given = graph.inputs[0]
+    if not graph.inputs:
+        raise UnreadableError("it has no input")
+    given, *others = _image_first(graph.inputs)
     shape, takes_bytes = list(given.shape or ()), given.dtype == np.uint8
     if len(shape) != 4 or not {shape[1], shape[3]} & {1, 3} or not (takes_bytes or given.dtype == np.float32):
-        raise UnreadableError(f"its input must be a batch of images with 1 or 3 channels; got {_listed([given])}")
+        raise UnreadableError(f"its input must be a batch of images with 1 or 3 channels; got {listed([given])}")
     if takes_bytes:  # the copies before its first Cast now move floats
         for tensor in graph.tensors().values():
             if isinstance(tensor, gs.Variable) and tensor.dtype == np.uint8:
@@ -171,7 +188,52 @@ def _plain_input(graph: gs.Graph) -> bool:
     is_planar = order[1] == 1
     operator, attributes = ("Identity", {}) if is_planar else ("Transpose", {"perm": order})
     graph.nodes.append(gs.Node(operator, "input_layout", attributes, list(graph.inputs), [given]))
+    for other in others:
+        _supply(graph, other)
     return takes_bytes
+
+
+def _supply(graph: gs.Graph, tensor: gs.Variable) -> None:
+    """Compute a further input as it is for an image of the network's own size, so that boxes stay in input pixels."""
+    name, shape, b = tensor.name.lower(), list(tensor.shape or ()), Builder(graph, f"supplied/{tensor.name}")
+    extents = b.op("Shape", graph.inputs[0])
+    is_pair = len(shape) == 2 and shape[1] == 2
+    if is_pair and ("size" in name or "shape" in name):
+        # RT-DETR and its descendants take the width first, and everyone else the height.
+        value = b.op("Gather", extents, [3, 2] if name.startswith("orig_") else [2, 3])
+    elif (is_pair and "scale" in name) or (len(shape) == 3 and "mask" in name):
+        value = [1, 1] if is_pair else [1]
+    else:
+        raise UnreadableError(
+            f"it takes {listed([tensor])} beside the image, and only an image's size, scale factor or pixel mask can "
+            "be supplied. Export it again with that input fixed"
+        )
+    due = b.op("Concat", b.op("Gather", extents, [0]), [2], axis=0) if is_pair else b.op("Gather", extents, [0, 2, 3])
+    to = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
+    graph.nodes.append(gs.Node("Cast", f"supplied/{tensor.name}", {"to": to}, [b.op("Expand", value, due)], [tensor]))
+
+
+def _fold_vocabulary(graph: gs.Graph) -> None:
+    """YOLO-World scores a map against fixed text embeddings, and then scales and shifts it: that is a convolution."""
+    for node in graph.nodes:
+        if node.op != "Einsum" or node.attrs["equation"].replace(" ", "") != "bchw,bkc->bkhw":
+            continue
+        if not isinstance(node.inputs[1], gs.Constant) or (node.inputs[1].values != node.inputs[1].values[:1]).any():
+            continue
+        weights, result = node.inputs[1].values[0, :, :, None, None], node.outputs[0]
+        bias = np.zeros(len(weights), np.float32)
+        while len(result.outputs) == 1 and (step := result.outputs[0]).op in ("Mul", "Add"):
+            [other] = [tensor for tensor in step.inputs if tensor is not result] or [result]
+            if not isinstance(other, gs.Constant) or other.values.size != 1:
+                break
+            number = np.float32(other.values.item())
+            weights, bias = (weights * number, bias * number) if step.op == "Mul" else (weights, bias + number)
+            result = step.outputs[0]
+        result.inputs.clear()
+        node.op, node.attrs, node.outputs = "Conv", {"kernel_shape": [1, 1]}, [result]
+        constants = gs.Constant(f"{result.name}.weight", weights), gs.Constant(f"{result.name}.bias", bias)
+        node.inputs = [node.inputs[0], *constants]
+    graph.cleanup().toposort()
 
 
 def _cut_plugin(graph: gs.Graph) -> NmsSettings | None:

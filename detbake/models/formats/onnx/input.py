@@ -58,9 +58,9 @@ def _first_response(body: gs.Graph, size: Size, rule: Preprocess) -> float:
 
 
 def infer_input(
-    body: gs.Graph, size: Size, usual: Preprocess, is_grey: bool, takes_bytes: bool
+    body: gs.Graph, size: Size, usual: Preprocess, is_grey: bool, takes_bytes: bool, why: str = "as its family's is"
 ) -> tuple[Preprocess, tuple[Assumption, ...]]:
-    """The family's `usual` preprocessing less what `body` does itself, and the guesses that this leaves."""
+    """The `usual` preprocessing less what `body` does itself, and the guesses that this leaves, with `why`."""
     flats = [np.zeros((1, 3, *size), np.float32) + color.reshape(3, 1, 1) for color in np.eye(4, 3, -1, np.float32)]
     # For black and then each primary, what reaches the convolution away from any padding.
     shift, *primaries = (x[0, :3, x.shape[2] // 2, x.shape[3] // 2] for x, _ in _run_first_conv(body, flats))
@@ -68,7 +68,7 @@ def infer_input(
     gain, swaps = float(np.abs(gains).sum(1).mean()), len(gains) == 3 and np.abs(gains).argmax(1).tolist() == [2, 1, 0]
     is_plain = np.allclose(gain, 1, atol=1e-3) and np.allclose(shift, 0, atol=1e-3)
 
-    rule, scale_reason = usual, "as its family's is"
+    rule, scale_reason = usual, why
     if takes_bytes or not is_plain:
         # Networks take values near 1, or else levels from 0 to 255, from which a mean of about 120 may be taken.
         takes_levels = takes_bytes or gain < 0.1 or (gain < 1.5 and np.abs(shift).max() > 10)
@@ -79,20 +79,29 @@ def infer_input(
     elif usual.divisor != 1 and _first_response(body, size, usual) < _FAINTEST:
         rule, scale_reason = _scaled_by(usual, 1.0), "as its first weights are too small for less"
 
-    levels = "0 to 255" if rule.divisor == 1 else "0 to 1" + (", less a mean and over a std" if any(rule.mean) else "")
     flag = f"--set divisor={255 if rule.divisor == 1 else 1}, --set mean=R,G,B and --set std=R,G,B"
-    guesses = [Assumption("divisor", f"input from {levels}, {scale_reason}", flag)]
+    guesses = [Assumption("divisor", f"{describe_scale(rule)}, {scale_reason}", flag)]
     if is_grey:
         rule = replace(rule, color="rgb")
     else:
         rule = replace(rule, color=_other(rule.color)) if swaps else rule  # type: ignore[arg-type]
-        reason = "as the file swaps the channels itself" if swaps else "as its family's is"
+        reason = "as the file swaps the channels itself" if swaps else why
         guesses.append(
             Assumption("color", f"{rule.color.upper()} input, {reason}", f"--set color={_other(rule.color)}")
         )
-    place = "centred" if rule.placement == "center" else "at the top left"
-    guesses.append(Assumption("placement", f"a letterbox with the image {place}", "--set placement=stretch"))
+    if rule.placement == "stretch":
+        guesses.append(Assumption("placement", "that the image is stretched to the input", "--set placement=center"))
+    else:
+        place = "centred" if rule.placement == "center" else "at the top left"
+        guesses.append(Assumption("placement", f"a letterbox with the image {place}", "--set placement=stretch"))
     return rule, tuple(guesses)
+
+
+def describe_scale(rule: Preprocess) -> str:
+    """Its divisor, mean and std in words."""
+    text = f"input from 0 to {255 / rule.divisor:g}"
+    mean, std = (",".join(f"{value:g}" for value in values) for values in (rule.mean, rule.std))
+    return f"{text}, less the mean {mean} and over the std {std}" if any(rule.mean) else text
 
 
 def _scaled_by(rule: Preprocess, divisor: float) -> Preprocess:

@@ -113,6 +113,12 @@ def _scatter(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return x.index_put(indices.unbind(-1), updates)
 
 
+def _gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    if batch_dims:
+        raise ValueError("only GatherND without batch_dims is written in torch")
+    return x[indices.unbind(-1)]
+
+
 def _filled(shape: Tensor, value: gs.Constant | None = None) -> Tensor:
     return torch.tensor(np.full(shape.tolist(), value.values[0] if value else np.float32(0)), device=shape.device)
 
@@ -120,7 +126,7 @@ def _filled(shape: Tensor, value: gs.Constant | None = None) -> Tensor:
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(torch, name.lower())
-        for name in ("Abs", "Erf", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Sqrt")
+        for name in ("Abs", "Cos", "Erf", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Sin", "Sqrt")
     },
     "Add": torch.add,
     "AveragePool": _average_pool,
@@ -131,12 +137,16 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ConstantOfShape": _filled,
     "Conv": _conv,
     "ConvTranspose": _upconv,
+    "CumSum": lambda x, axis: x.cumsum(int(axis), dtype=x.dtype),
     "Div": _divide,
     "Elu": lambda x, alpha=1.0: functional.elu(x, alpha),
     "Equal": torch.eq,
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
     "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
     "Gather": lambda x, indices, axis=0: x[(slice(None),) * (axis % x.ndim) + (indices,)],
+    "GatherElements": lambda x, indices, axis=0: x.gather(axis, indices % x.shape[axis]),
+    "GatherND": _gather_nd,
+    "Gelu": functional.gelu,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
     "GridSample": lambda x, grid, mode="bilinear", padding_mode="zeros", align_corners=0: functional.grid_sample(
@@ -183,6 +193,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Squeeze": _squeeze,
     "Sub": torch.sub,
     "Tanh": torch.tanh,
+    "Tile": lambda x, repeats: x.repeat(repeats.tolist()),
+    "TopK": lambda x, k, axis=-1, largest=1, **at: x.topk(int(k), axis, bool(largest)),
     "Transpose": lambda x, perm: x.permute(perm),
     "Unsqueeze": _unsqueeze,
     "Where": torch.where,

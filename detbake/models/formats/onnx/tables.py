@@ -43,6 +43,7 @@ class BoxLayout:
 
 
 def box_layouts(size: Size) -> list[BoxLayout]:
+    """Every layout for an input of `size`, the commonest first."""
     forms: tuple[Literal["corners", "center", "top_left"], ...] = ("center", "corners", "top_left")
     units = (1, 1), (size[1], size[0])
     return [BoxLayout(form, is_y_first, unit) for unit, is_y_first, form in product(units, (False, True), forms)]
@@ -57,6 +58,16 @@ def by_cell(tensor: Tensor, cells: int) -> Tensor | None:
         return None
     values = int(torch.tensor(shape).prod()) // cells
     return tensor.transpose(1, 1 + shape.index(cells)).reshape(-1, cells, values)
+
+
+def geometry_blocks(found: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The blocks of columns [rows, n] in which a file gives these `boxes` [rows, 4] and fields [rows, ...]."""
+    blocks = {name: values.flatten(1) for name, values in found.items() if name != "scores"}
+    if "keypoints" in found and bool((found["keypoints"][..., 2] == 1).all()):  # the model has no confidence
+        blocks["keypoints"] = found["keypoints"][..., :2].flatten(1)
+    if (rotated := blocks.pop("rotated_boxes", None)) is not None:
+        blocks |= {"boxes": BoxLayout("center", False, (1, 1)).read(rotated[:, :4]), "angle": rotated[:, 4:]}
+    return blocks
 
 
 def name_columns(table: Tensor, known: Mapping[str, Tensor], size: Size) -> set[str] | None:

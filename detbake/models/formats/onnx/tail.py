@@ -16,12 +16,14 @@ from detbake.models.formats.onnx.file import UnreadableError, free_batch, in_our
 from detbake.models.formats.onnx.operators import OPERATORS, run_in_torch
 
 Maps = Mapping[str, Tensor]
-"""Each head's values [1, channels, h, w], by its tensor's name."""
+"""Each head's values [1, ...], by its tensor's name."""
 EMPTY = -14.0
 """A logit that scores under 0.001, even after a root."""
 
 
 class Tail:
+    """A graph from a file's heads to its outputs, for an input of `size`."""
+
     def __init__(self, graph: gs.Graph, size: Size) -> None:
         self.graph, self.size = graph, size
         self.shapes = {head.name: (1, *head.shape[1:]) for head in graph.inputs}
@@ -42,13 +44,16 @@ class Tail:
         return sorted({round(number, 6) for number in numbers}, reverse=True)
 
     def noise(self) -> Maps:
+        """Random heads, the same on every call."""
         random = torch.Generator().manual_seed(0)
         return {name: 2 * torch.randn(shape, generator=random) for name, shape in self.shapes.items()}
 
     def run(self, maps: Maps, names: Sequence[str] | None = None) -> list[Tensor]:
         """The outputs, or the tensors with these `names`. Any further images of the file's batch are empty."""
-        padding = (0, 0) * 3 + (0, self.batch - 1)
-        feed = {name: torch.nn.functional.pad(head, padding, value=EMPTY).numpy() for name, head in maps.items()}
+        feed = {
+            name: torch.cat([head, torch.full((self.batch - 1, *head.shape[1:]), EMPTY)]).numpy()
+            for name, head in maps.items()
+        }
         results = run(self._session, self.output_names if names is None else names, feed)
         return [torch.tensor(result if isinstance(result, np.ndarray) else 0.0).float() for result in results]
 
