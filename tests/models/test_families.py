@@ -57,9 +57,11 @@ def test_the_comparison_notices_a_wrong_convention(fault, seeded_model, monkeypa
 
 @pytest.mark.slow
 def test_a_trusted_checkpoint_brings_its_own_layers(upstream, tmp_path, monkeypatch):
-    monkeypatch.setitem(seeded.MODELS, "12", ("yolo11", partial(seeded.ultralytics, "yolo12n.yaml")))
-    model = seeded.make("12", tmp_path / "a.pt")
-    with pytest.raises(InputError, match=r"A2C2f.*--trust-checkpoint"):
+    stock = (upstream / "ultralytics/cfg/models/v8/yolov8.yaml").read_text()
+    (config := tmp_path / "yolov8n-own.yaml").write_text(stock.replace("Conv, [128,", "Conv2, [128,"))
+    monkeypatch.setitem(seeded.MODELS, "own", ("yolov8", partial(seeded.ultralytics, str(config))))
+    model = seeded.make("own", tmp_path / "a.pt")
+    with pytest.raises(InputError, match=r"Conv2\b.*--trust-checkpoint"):
         export_onnx(model.path, tmp_path / "a.onnx")
     export_onnx(model.path, tmp_path / "a.onnx", size=seeded.SIZE, conf=0.2, trust_checkpoint=True)
     assert_same(model.detect(IMAGE, 0.2), columns(Detector(tmp_path / "a.onnx")(IMAGE, "rgb")), least=20)

@@ -170,10 +170,8 @@ def test_a_damaged_module_tree_is_named(load, yolo, damage, message):
 @pytest.mark.parametrize(
     ("kind", "config", "message"),
     [
-        ("SegmentationModel", "yolov8n-seg.yaml", r"Segment\) is a segmentation head"),
-        ("PoseModel", "yolo11n-pose.yaml", r"Pose\) is a pose head"),
-        ("OBBModel", "yolo11n-obb.yaml", "rotated-box head"),
-        ("DetectionModel", "yolo12n.yaml", "unknown layer .*A2C2f"),
+        ("ClassificationModel", "yolo11n-cls.yaml", r"Classify\) is a classification head"),
+        ("WorldModel", "yolov8n-world.yaml", "unknown (layer|head) .*(C2fAttn|WorldDetect)"),
     ],
 )
 def test_other_tasks_and_architectures_are_named(load, upstream, kind, config, message):

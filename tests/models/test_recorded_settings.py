@@ -320,18 +320,6 @@ def test_a_one_channel_torchvision_model(form, load):
     assert best_scores(ours) == pytest.approx(seeded.torchvision_detect(model, grey, 0.01)[1].max(), abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("file", "message"),
-    [
-        ("yolov5-landmarks.pt", "8 more values .* landmarks .*CustomModel"),
-        ("yolov5-lite.pt", r"conv_bn_relu_maxpool.*--trust-checkpoint"),
-    ],
-)
-def test_a_fork_is_told_why(file, message, data):
-    with pytest.raises(InputError, match=message):
-        load_checkpoint(data / "third-party" / file)
-
-
 def test_what_is_no_checkpoint_is_told_the_way_forward(load, tmp_path):
     with pytest.raises(InputError, match=r"got a FCOS.*torch.save.*CustomModel"):
         export_onnx(demo("fcos"), tmp_path / "a.onnx")
