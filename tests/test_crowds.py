@@ -86,6 +86,7 @@ def test_a_large_max_det_finds_what_ultralytics_finds(target, data, crowd, expor
     assert not found.truncated
 
 
+@pytest.mark.slow
 def test_nms_in_passes_builds(rtx, exported, tmp_path):
     file = exported(max_det=500, multi_label=True, size=512, batch="dynamic")
     assert sum(node.op_type == "EfficientNMS_TRT" for node in read_artifact(file)[0].graph.node) == 2

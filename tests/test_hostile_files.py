@@ -81,10 +81,10 @@ def huge_png():
     ("arguments", "message"),
     [
         ("predict MODEL huge.png", "1,073 megapixels"),
-        ("export CHECKPOINT -o a.onnx --batch 100000", "from 1 to 1024"),
-        ("export CHECKPOINT -o a.onnx --size 64000", "from 1 to 8192"),
+        pytest.param("export CHECKPOINT -o a.onnx --batch 100000", "from 1 to 1024", marks=pytest.mark.slow),
+        pytest.param("export CHECKPOINT -o a.onnx --size 64000", "from 1 to 8192", marks=pytest.mark.slow),
         ("export CHECKPOINT -o a.onnx --names /dev/zero", "larger than"),
-        ("export a.weights -o a.onnx --cfg /dev/zero", "larger than"),
+        pytest.param("export a.weights -o a.onnx --cfg /dev/zero", "larger than", marks=pytest.mark.slow),
         ("export a.weights -o a.onnx --cfg long.cfg", "more than 2000 sections"),
     ],
 )

@@ -63,14 +63,12 @@ def test_every_family_builds(name, precision, rtx, export_family, few_shapes, tm
 
 @pytest.mark.parametrize(
     ("name", "form"),
-    slow_except(
-        [("fcos", "plugin")],
-        [
-            *product(["v5", "11", "x", "retinanet", "fcos"], ["plugin", "none"]),
-            *product(["26", "yolov2", "yolov3-tiny", "ppyoloe", "ppyolo", "centernet-dla34"], ["auto"]),
-        ],
-    ),
+    [
+        *product(["v5", "11", "x", "retinanet", "fcos"], ["plugin", "none"]),
+        *product(["26", "yolov2", "yolov3-tiny", "ppyoloe", "ppyolo", "centernet-dla34"], ["auto"]),
+    ],
 )
+@pytest.mark.slow
 def test_dynamic_shapes_build(name, form, rtx, export_family, tmp_path):
     file = export_family(name, size=128, dynamic_size=True, batch="dynamic", precision="fp16", nms=form)
     profile = build_engine(file, tmp_path / "a.engine", opt_batch=2, max_size="256x320").engine.profile

@@ -75,7 +75,8 @@ def test_forms_and_inputs_find_the_same(name, options, exported, seeded_model):
 def test_a_dynamic_batch_is_a_true_one(form, exported):
     images = np.stack([make_scene((256, 256), seed).pixels for seed in range(5)])
     images[1] = 0
-    batched, solo = exported(nms=form, batch="dynamic", max_det=3), exported(nms=form, max_det=3)
+    options = {"nms": form, "max_det": 3, "max_candidates": 200}
+    batched, solo = exported(batch="dynamic", **options), exported(**options)
     for order in ([0], [3, 0], [0, 1, 2, 3, 4], [4, 1, 0]):
         outputs = run(batched, images[order])
         for index, image in enumerate(order):

@@ -21,6 +21,7 @@ from detbake.models.overrides import ACTIVATIONS, Overrides
 from tests.support import seeded
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns
+from tests.support.matrix import slow_except
 
 IMAGE = make_scene(seeded.SIZE, 7).pixels
 TRAINED = ["weights/yolov5n.pt", "weights/yolov7-tiny.pt", "darknet/yolo-fastest-1.1.weights"]
@@ -174,7 +175,8 @@ INPUTS = {
 
 
 @pytest.mark.parametrize(
-    ("activation", "scaling"), [("lrelu", "bytes"), ("relu", "legacy"), ("silu", "legacy"), ("silu", "unit")]
+    ("activation", "scaling"),
+    slow_except([("relu", "legacy")], [("lrelu", "bytes"), ("relu", "legacy"), ("silu", "legacy"), ("silu", "unit")]),
 )
 def test_yolox_s_norms_tell_its_activation_and_input(activation, scaling, upstream, tmp_path, caplog):
     theirs = trained_yolox(activation, INPUTS[scaling])
@@ -194,7 +196,7 @@ def test_yolox_s_norms_tell_its_activation_and_input(activation, scaling, upstre
     assert f"fit the activation {activation} far better than mish" in caplog.text
 
 
-@pytest.mark.parametrize("statistics", ["identity", "made up"])
+@pytest.mark.parametrize("statistics", slow_except(["identity"], ["identity", "made up"]))
 def test_norms_that_saw_no_training_change_nothing(statistics, seeded_model, tmp_path):
     state = copy.deepcopy(seeded_model("x").module.state_dict())
     torch.manual_seed(0)

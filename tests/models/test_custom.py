@@ -68,6 +68,7 @@ def anchored(model, **changes):
     return CustomModel(Headless(model.module, v5_levels), seeded.SIZE, Preprocess(), **(fields | changes))
 
 
+@pytest.mark.slow
 def test_anchors_in_one_map_with_free_shapes(seeded_model, tmp_path):
     model = seeded_model("v5")
     export_onnx(anchored(model), tmp_path / "a.onnx", size=128, dynamic_size=True, batch="dynamic")

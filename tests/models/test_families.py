@@ -1,7 +1,6 @@
 """Every family against its own library's inference, preprocessing, decode and NMS included."""
 
 from dataclasses import replace
-from functools import partial
 from itertools import product
 
 import numpy as np
@@ -57,10 +56,10 @@ def test_the_comparison_notices_a_wrong_convention(fault, seeded_model, monkeypa
 
 @pytest.mark.slow
 def test_a_trusted_checkpoint_brings_its_own_layers(upstream, tmp_path, monkeypatch):
-    stock = (upstream / "ultralytics/cfg/models/v8/yolov8.yaml").read_text()
-    (config := tmp_path / "yolov8n-own.yaml").write_text(stock.replace("Conv, [128,", "Conv2, [128,"))
-    monkeypatch.setitem(seeded.MODELS, "own", ("yolov8", partial(seeded.ultralytics, str(config))))
-    model = seeded.make("own", tmp_path / "a.pt")
+    from ultralytics.nn import tasks
+
+    monkeypatch.setattr(tasks, "Conv", tasks.Conv2)  # a block that no stock model has
+    model = seeded.make("v8", tmp_path / "a.pt")
     with pytest.raises(InputError, match=r"Conv2\b.*--trust-checkpoint"):
         export_onnx(model.path, tmp_path / "a.onnx")
     export_onnx(model.path, tmp_path / "a.onnx", size=seeded.SIZE, conf=0.2, trust_checkpoint=True)

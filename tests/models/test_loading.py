@@ -171,7 +171,7 @@ def test_a_damaged_module_tree_is_named(load, yolo, damage, message):
     ("kind", "config", "message"),
     [
         ("ClassificationModel", "yolo11n-cls.yaml", r"Classify\) is a classification head"),
-        ("WorldModel", "yolov8n-world.yaml", "unknown (layer|head) .*(C2fAttn|WorldDetect)"),
+        ("WorldModel", "yolov8n-world.yaml", "YOLO-World v1.*take v2"),
     ],
 )
 def test_other_tasks_and_architectures_are_named(load, upstream, kind, config, message):

@@ -171,6 +171,7 @@ def test_yolo12_and_one_channel(config, channels, batch, upstream, tmp_path):
     assert table[4:, :256].std() > 0.03 * table[4:, :256].mean()
 
 
+@pytest.mark.slow
 def test_a_published_file_with_a_root_and_one_box_a_class(data, val_images, exported):
     file = data / "third-party/yolox-with-nms.onnx"
     session, detector, count = ort.InferenceSession(file), Detector(exported(file)), 0
@@ -242,6 +243,7 @@ def test_int8_is_as_good_as_from_the_checkpoint(rtx, data, tmp_path):
     assert build_engine(tmp_path / "a.onnx", tmp_path / "a.engine").precision == "int8"
 
 
+@pytest.mark.slow
 def test_a_modified_decode_is_kept(seeded_model, tmp_path):
     def shift_the_grid(head):
         make = head._make_grid

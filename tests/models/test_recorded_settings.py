@@ -224,12 +224,14 @@ def with_other_layers(model):
     ("name", "change", "size"),
     [
         ("retinanet", with_coder_weights, (256, 256)),
-        ("retinanet", with_other_layers, (256, 256)),
+        pytest.param("retinanet", with_other_layers, (256, 256), marks=pytest.mark.slow),
         ("retinanet", lambda m: setattr(m.transform, "fixed_size", (250, 200)), (200, 250)),
         ("fcos", lambda m: vars(m.transform).update(fixed_size=(288, 160), size_divisible=64), (160, 288)),
-        ("fcos", lambda m: setattr(m.box_coder, "normalize_by_size", False), (256, 256)),
+        pytest.param(
+            "fcos", lambda m: setattr(m.box_coder, "normalize_by_size", False), (256, 256), marks=pytest.mark.slow
+        ),
         ("fcos", lambda m: vars(m).update(score_thresh=0.6, detections_per_img=2), (256, 256)),
-        ("ssdlite-pickled", with_coder_weights, seeded.SIZE),
+        pytest.param("ssdlite-pickled", with_coder_weights, seeded.SIZE, marks=pytest.mark.slow),
     ],
 )
 def test_a_pickled_torchvision_model_keeps_its_settings(name, change, size, module, tmp_path):

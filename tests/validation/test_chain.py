@@ -114,6 +114,7 @@ def test_a_planted_fault_fails_at_its_stage(name, exported, few_shapes, tmp_path
     assert result["verdict"].endswith(f"Next step: {result['links'][0]['next_step']}")
 
 
+@pytest.mark.slow
 def test_colours_swapped_inside_the_first_convolution(seeded_model, exported, shapes, tmp_path):
     def swap(graph, metadata):
         weight = nodes(graph, "Conv")[0].inputs[1]
@@ -132,6 +133,7 @@ def test_layers_names_the_corrupted_convolution(exported, shapes, tmp_path):
     assert good.first_layer.startswith("none of")
 
 
+@pytest.mark.slow
 def test_a_ruined_int8_scale_fails_that_link_alone(exported, shapes, tmp_path):
     int8 = exported(precision="int8", calib=shapes)
     onnx.save(model := edited(ruin_a_scale)(int8), tmp_path / "a.onnx")
@@ -166,8 +168,9 @@ def test_another_models_weights(exported, few_shapes, tmp_path):
     ids=str,
 )
 @pytest.mark.parametrize("family", slow_except(["retinanet"], CHECKPOINTS))
-def test_an_honest_export_passes(family, options, exported, shapes):
-    result = validate(CHECKPOINTS[family], exported(family, **options), images=shapes)
+def test_an_honest_export_passes(family, options, exported, shapes, few_shapes):
+    images = few_shapes if "conf" in options else shapes  # a low threshold gives many detections, and takes long
+    result = validate(CHECKPOINTS[family], exported(family, **options), images=images)
     assert result.passed, result.verdict
     assert len(result.links[0].comparison.pairs) > 30
 

@@ -105,7 +105,8 @@ WRONG = {
     "one that was not run": lambda p: as_coco(p()[:3]),
     "`detbake inspect` shows": lambda p: changed(p(), scores=lambda scores: [score**3 for score in scores]),
 }
-QUICK = [advice for advice in WRONG if advice not in ("--size 192", "`detbake inspect` shows")]  # those try every size
+MANY_TRIALS = ["--set placement=stretch", "--size 192", "`detbake inspect` shows"]
+QUICK = [advice for advice in WRONG if advice not in MANY_TRIALS]
 
 
 @pytest.mark.parametrize("advice", slow_except(QUICK, WRONG))
