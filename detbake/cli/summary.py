@@ -40,11 +40,13 @@ def describe_fields(fields: Sequence["Field"]) -> dict[str, str]:
 
 def describe_artifact(metadata: "Metadata") -> dict[str, str]:
     """The lines that `inspect` and `export` print, by their headings."""
-    size = ("height", "width") if metadata.dynamic_size else metadata.size
+    size = ("height", "width") if metadata.dynamic_size or metadata.input == "frame" else metadata.size
     shape = ", ".join(map(str, metadata.input_shape(metadata.batch or "batch", *size)))
     usual = f", {format_size(metadata.size)} unless told" if metadata.dynamic_size else ""
     if metadata.minimal_padding:
         usual = f", within {format_size(metadata.size)} and padded no more than needed"
+    if metadata.input == "frame":
+        usual = f", uint8 RGB of any size, which the graph fits into {format_size(metadata.size)}"
     origin = metadata.origin
     fields = {
         "family": metadata.family,

@@ -203,15 +203,16 @@ class Metadata:
     @property
     def input_dtype(self) -> str:
         """The NumPy type of `images`."""
-        return "uint8" if self.input == "uint8" else "float32"
+        return "float32" if self.input == "float" else "uint8"
 
     def input_shape(self, batch: Any, height: Any, width: Any) -> tuple[Any, ...]:
         """The shape of `images`; the extents may be numbers or names."""
-        return (batch, height, width, 3) if self.input == "uint8" else (batch, 3, height, width)
+        return (batch, 3, height, width) if self.input == "float" else (batch, height, width, 3)
 
     def input_layout(self) -> Layout:
         """The shape and NumPy type of `images`. A free axis is -1."""
-        return self.input_shape(self.batch or -1, *((-1, -1) if self.dynamic_size else self.size)), self.input_dtype
+        size = (-1, -1) if self.dynamic_size or self.input == "frame" else self.size
+        return self.input_shape(self.batch or -1, *size), self.input_dtype
 
     def output_layouts(self) -> dict[str, Layout]:
         """The shape and NumPy type of each output, by name. A free axis is -1."""

@@ -57,7 +57,7 @@ def normalise(canvases: np.ndarray, rule: Preprocess) -> np.ndarray:
 
 def as_input(canvases: np.ndarray, metadata: Metadata) -> np.ndarray:
     """From uint8 RGB [B, H, W, 3] to what the artifact's `images` tensor takes."""
-    return canvases if metadata.input == "uint8" else normalise(canvases, metadata.preprocess)
+    return normalise(canvases, metadata.preprocess) if metadata.input == "float" else canvases
 
 
 def as_batch(canvases: Sequence[np.ndarray], metadata: Metadata) -> np.ndarray:

@@ -10,9 +10,11 @@ import onnx
 from detbake.core.errors import StageError
 from detbake.core.metadata import Metadata
 from detbake.core.tensors import THRESHOLD_NAME
+from detbake.export.checks.frame import check_frame
 from detbake.export.checks.probe import Probe
 from detbake.export.checks.stages import check_candidates, check_heads, check_nms
 from detbake.export.targets import target_named
+from detbake.graph.frame import without_frame
 from detbake.images.letterbox import fit, normalise
 from detbake.images.reading import read_image
 from detbake.models.model import Model
@@ -31,6 +33,9 @@ def check_preprocess(model: Model, metadata: Metadata) -> None:
 
 def check_graph(exported: onnx.ModelProto, model: Model, metadata: Metadata, images: Sequence[Path]) -> None:
     """Raises StageError. The metadata must have passed `check_preprocess`."""
+    if metadata.input == "frame":
+        check_frame(exported, metadata)
+        exported, metadata = without_frame(exported, metadata)
     probe, runs = Probe(exported, model, metadata), []
     for image in images:
         canvas = fit(read_image(image), metadata)[0][None]
