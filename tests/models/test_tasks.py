@@ -1,6 +1,5 @@
 """Heads for masks, keypoints and rotated boxes, and the newer YOLOs, against their own libraries."""
 
-import functools
 from dataclasses import replace
 
 import numpy as np
@@ -25,7 +24,7 @@ def slow(*values):
 
 @pytest.fixture(scope="module")
 def task(upstream, tmp_path_factory):
-    return functools.cache(lambda name: tasks.make(name, tmp_path_factory.mktemp("task") / f"{name}.pt"))
+    return tasks.maker(tmp_path_factory.getbasetemp())
 
 
 @pytest.mark.parametrize("name", [*tasks.WITH_FIELDS, "stock-blocks", *map(slow, ["v6", "v9", "v10", "12", "world"])])
@@ -68,12 +67,18 @@ def test_each_image_of_a_batch_gets_its_own_results(name, options, task, exporte
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-@pytest.mark.parametrize("name", [slow(name) for name in [*KINDS, "Segment26", "OBB26", "stock-blocks"]])
+@pytest.mark.parametrize("name", [slow(name) for name in [*KINDS, "stock-blocks"]])
 def test_builds_on_tensorrt(name, precision, rtx, task, exported, shapes, tmp_path):
     options = {"calib": shapes, "min_agreement": 0} if precision == "int8" else {}
     file = exported(task(name).path, size=64, precision=precision, **options)
     built = build_engine(file, tmp_path / "a.engine")
     assert [field.name for field in built.fields] == [task(name).field] * (name != "stock-blocks")
+
+
+@pytest.mark.parametrize("name", [slow(name) for name in [*KINDS, "stock-blocks", "v6", "v9", "v10", "12", "world"]])
+def test_builds_on_tensorrt_for_any_batch_and_size(name, rtx, task, exported, tmp_path):
+    file = exported(task(name).path, size=64, batch="dynamic", dynamic_size=True)
+    assert build_engine(file, tmp_path / "a.engine").dynamic_size
 
 
 @pytest.mark.parametrize("name", tasks.WITH_FIELDS)

@@ -1,7 +1,7 @@
 """Models with masks, keypoints or rotated boxes and seeded weights, built, saved and run by their own libraries."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,12 @@ class Task:
     field: str | None
     detect: object
     """From uint8 RGB of the network's size and a threshold, to scores, class ids, and the geometry by name."""
+
+
+@cache
+def maker(folder):
+    """A function that makes each model once."""
+    return cache(lambda name: make(name, folder / f"task-{name}.pt"))
 
 
 def make(name, path):
