@@ -23,6 +23,7 @@ from detbake.core.outputs import as_json, check_outputs, write_together, writing
 
 if TYPE_CHECKING:
     from detbake.evaluation.evaluate import Evaluation
+    from detbake.evaluation.metrics.mistakes import Mistakes
 
 
 def evaluate(
@@ -87,6 +88,15 @@ def _results_json(result: "Evaluation") -> Iterator[bytes]:
     yield b"]"
 
 
+def _describe_mistakes(mistakes: "Mistakes") -> dict[str, str]:
+    wrong = [cell for cell in mistakes.confusion if cell.labelled and cell.detected not in (None, cell.labelled)]
+    lines = {
+        "confused": [f"{cell.labelled} as {cell.detected} ({cell.count})" for cell in wrong],
+        "worst": [f"{Path(one.path).name} ({one.missed} missed, {one.false} false)" for one in mistakes.worst_images],
+    }
+    return {title: ", ".join(items[:3]) for title, items in lines.items() if items}
+
+
 def _print(result: "Evaluation") -> None:
     def percent(value: float | None) -> str:
         return "none" if value is None else f"{100 * value:.2f}"
@@ -97,10 +107,27 @@ def _print(result: "Evaluation") -> None:
         figures = f"{percent(each.map)}; mAP50 {percent(each.map50)}, mAP75 {percent(each.map75)}"
         further[f"{title} mAP"] = f"{figures}; by {each.protocol}"
     rows = [
-        [name, row.labels, *map(percent, (row.map, row.map50, *(each.classes[name] for each in measured.values())))]
+        [
+            name,
+            row.labels,
+            *map(percent, (row.map, row.map50, *(each.classes[name] for each in measured.values()))),
+            *row.at_best_f1(),
+        ]
         for name, row in accuracy.classes.items()
     ]
-    print_table(["class", "labels", "mAP", "mAP50", *(f"{title} mAP" for title in measured)], rows)
+    print_table(
+        [
+            "class",
+            "labels",
+            "mAP",
+            "mAP50",
+            *(f"{title} mAP" for title in measured),
+            "best conf",
+            "precision",
+            "recall",
+        ],
+        rows,
+    )
     by_size = {size: getattr(accuracy, f"map_{size}") for size in ("small", "medium", "large")}
     print_fields(
         {
@@ -112,6 +139,7 @@ def _print(result: "Evaluation") -> None:
             "by size": ", ".join(f"{size} {percent(value)}" for size, value in by_size.items()),
             "best F1": best.describe() if best else "none, as no detection is right",
             **further,
+            **_describe_mistakes(accuracy.mistakes),
         }
     )
     for note in accuracy.notes:

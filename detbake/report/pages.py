@@ -2,7 +2,8 @@
 
 import base64
 import io
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from detbake.deploy.detector import Detector
 from detbake.deploy.machine import describe_machine
 from detbake.evaluation.evaluate import Evaluation
 from detbake.evaluation.metrics.fidelity import match
+from detbake.evaluation.metrics.mistakes import Mistakes, WrongImage
 from detbake.evaluation.timing import Timing, time_detectors
 from detbake.images.reading import read_image
 from detbake.report import plots
@@ -28,6 +30,7 @@ from detbake.validation.results import Link, Validation
 _WORST_IMAGES = 4
 _IMAGE_SIDE = 720
 _MOST_BOXES = 60
+_MOST_CLASSES = 20
 _MOST_OUTLINES = 10
 """Of one mask's parts and holes."""
 _TIMED_RUNS = 20
@@ -78,7 +81,40 @@ def validation_page(result: Validation, device: Device, metadata: Path | None) -
 
 def evaluation_page(artifact: Path, result: Evaluation) -> bytes:
     """The HTML of `eval --report`."""
-    return _render("evaluation.html", artifact=artifact, result=result)
+    mistakes = result.accuracy.mistakes
+    images = [_wrong_image(result, wrong) for wrong in mistakes.worst_images[:_WORST_IMAGES]]
+    return _render("evaluation.html", artifact=artifact, result=result, matrix=_matrix(mistakes), images=images)
+
+
+def _matrix(mistakes: Mistakes) -> dict[str, Any]:
+    """The confusion matrix of the classes with the most mistakes. Its last row and column stand for no object."""
+    wrong = Counter[str]()
+    for cell in mistakes.confusion:
+        for name in filter(None, (cell.labelled, cell.detected)):
+            wrong[name] += cell.count * (cell.labelled != cell.detected)
+    names = sorted(name for name, _ in wrong.most_common(_MOST_CLASSES))
+    has_others, places = len(wrong) > len(names), {None: -1} | {name: n for n, name in enumerate(names)}
+    counts = np.zeros((len(names) + has_others + 1,) * 2, int)
+    for cell in mistakes.confusion:
+        counts[places.get(cell.labelled, -2), places.get(cell.detected, -2)] += cell.count
+    return {"names": [*names, "(others)"] if has_others else names, "counts": counts.tolist(), "has_others": has_others}
+
+
+def _wrong_image(result: Evaluation, wrong: WrongImage) -> _Image:
+    """Its boxes alone, since those are what the mistakes were counted on."""
+    pairs = zip(result.dataset.images, result.found, strict=True)
+    image, found = next(pair for pair in pairs if str(pair[0].path) == wrong.path)
+    found = found.above(result.accuracy.mistakes.conf)
+    found = replace(found, class_ids=result.categories[found.class_ids], columns={})
+    class_ids = np.array([label.category for label in image.labels], np.int32)
+    names = [result.dataset.names[class_id] for class_id in class_ids]
+    boxes = image.boxes((found.height, found.width)).astype(np.float32)
+    labels = Detections(boxes, np.ones(len(boxes), np.float32), class_ids, names, found.width, found.height)
+    labels = labels[np.array([not label.is_ignored for label in image.labels], bool)]
+    shown = _image(labels, found)
+    for box, name in zip(shown.sides[0], labels.class_names, strict=False):
+        box["label"] = name
+    return replace(shown, name=f"{shown.name}: {wrong.missed} missed, {wrong.false} false")
 
 
 def _render(template: str, **values: Any) -> bytes:

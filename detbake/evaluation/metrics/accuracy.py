@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from detbake.evaluation.metrics.average_precision import COCO_CAP, detection_cap
 from detbake.evaluation.metrics.fidelity import USUAL_THRESHOLD
 from detbake.evaluation.metrics.field_accuracy import FieldAccuracy, measure_fields
 from detbake.evaluation.metrics.matching import Matches, Truth, box_areas, match_boxes
+from detbake.evaluation.metrics.mistakes import Mistakes, find_mistakes
 from detbake.labels.box_formats import COCO_FORMAT, to_corners
 from detbake.labels.dataset import Dataset, LabelledImage
 
@@ -22,16 +23,27 @@ _IMAGES_FOR_BOX_FORMAT = 200
 
 @dataclass(frozen=True)
 class ClassAccuracy:
-    """One class's count of labels, and the average precision of its boxes."""
+    """One class's count of labels, the average precision of its boxes, and its own threshold of best F1."""
 
     labels: int
     map: float | None
     map50: float | None
+    conf: float | None = None
+    """It and the figures at it are at IoU 0.5. They are None if no detection of the class is right."""
+    f1: float | None = None
+    precision: float | None = None
+    recall: float | None = None
+
+    def at_best_f1(self) -> list[str]:
+        """The threshold, and the precision and recall at it, as cells of a table."""
+        if self.conf is None:
+            return ["none", "none", "0.000" if self.labels else "none"]
+        return [f"{_rounded_down(self.conf):g}", f"{self.precision:.3f}", f"{self.recall:.3f}"]
 
 
 @dataclass(frozen=True)
 class OperatingPoint:
-    """Over all classes together, at IoU 0.5."""
+    """A threshold, and the figures at it, at IoU 0.5."""
 
     conf: float
     f1: float
@@ -40,8 +52,13 @@ class OperatingPoint:
 
     def describe(self) -> str:
         """The figures in one line."""
-        conf = math.floor(self.conf * 1000) / 1000  # rounding up would drop the detection that set it
+        conf = _rounded_down(self.conf)
         return f"{self.f1:.3f} at --conf {conf:g}, with precision {self.precision:.3f} and recall {self.recall:.3f}"
+
+
+def _rounded_down(conf: float) -> float:
+    """Rounding up would drop the detection that set the threshold."""
+    return math.floor(conf * 1000) / 1000
 
 
 @dataclass(frozen=True)
@@ -62,6 +79,8 @@ class Accuracy:
     """The most detections of each class that counted in an image. None if the labels exceed COCO's 100."""
     notes: list[str]
     """What limits the figures, other than the model."""
+    mistakes: Mistakes
+    """At the threshold of `best_f1`, or at 0.25 if there is none."""
     fields: dict[str, FieldAccuracy | None] = field(default_factory=dict)
     """Under "mask", "keypoint" or "rotated", for a model that gives such. None if the labels lack them."""
 
@@ -123,6 +142,10 @@ def measure_accuracy(
     labelled, table = precision_table(matches, cap)
     counts = np.bincount(matches.label_class_ids[matches.label_counts[:, 0]], None, len(dataset.names))
     names, any_size = [dataset.names[category] for category in labelled], table[..., 0]
+    best, own_best = _best_f1(matches, counts, np.flatnonzero(counts)), {}
+    for category in labelled:
+        point = _best_f1(matches, counts, np.array([category]))
+        own_best[category] = asdict(point) if point else {}
     return Accuracy(
         map=mean_of(any_size) or 0.0,
         map50=mean_of(any_size[0]) or 0.0,
@@ -131,13 +154,16 @@ def measure_accuracy(
         map_medium=mean_of(table[..., 2]),
         map_large=mean_of(table[..., 3]),
         classes={
-            name: ClassAccuracy(int(counts[category]), mean_of(any_size[..., n]), mean_of(any_size[0, :, n]))
+            name: ClassAccuracy(
+                int(counts[category]), mean_of(any_size[..., n]), mean_of(any_size[0, :, n]), **own_best[category]
+            )
             for n, (name, category) in enumerate(zip(names, labelled, strict=True))
         },
-        best_f1=_best_f1(matches, counts),
+        best_f1=best,
         curves={name: any_size[0, :, n].tolist() for n, name in enumerate(names) if any_size[0, 0, n] > -1},
         detection_cap=cap,
         notes=notes + unmeasured,
+        mistakes=find_mistakes(dataset, truths, found, best.conf if best else USUAL_THRESHOLD),
         fields=fields,
     )
 
@@ -165,12 +191,12 @@ def _truth(image: LabelledImage, found: Detections) -> Truth:
     return Truth(boxes, columns[:, 0].astype(int), columns[:, 1].astype(bool), areas)
 
 
-def _best_f1(matches: Matches, counts: np.ndarray) -> OperatingPoint | None:
-    """`counts` has each category's labels. As in mAP, one with none is left out: a VOC set cannot even name it."""
-    rows, is_correct = matches.outcomes(np.flatnonzero(np.isin(matches.class_ids, np.flatnonzero(counts))))
+def _best_f1(matches: Matches, counts: np.ndarray, categories: np.ndarray) -> OperatingPoint | None:
+    """Over `categories` together. `counts` has each category's labels."""
+    rows, is_correct = matches.outcomes(np.flatnonzero(np.isin(matches.class_ids, categories)))
     if not is_correct.any():
         return None
-    scores, labels = matches.scores[rows], counts.sum()
+    scores, labels = matches.scores[rows], counts[categories].sum()
     thresholds = np.unique(scores[is_correct])[::-1]  # F1 only rises at a true positive
     given, correct = (len(part) - np.searchsorted(np.sort(part), thresholds) for part in (scores, scores[is_correct]))
     f1 = 2 * correct / (given + labels)

@@ -76,13 +76,18 @@ def box_areas(boxes: np.ndarray) -> np.ndarray:
 
 def match_boxes(truth: Truth, found: Detections) -> Matches:
     """Match one image's detections by the IoU of their boxes."""
+    return match_overlaps(truth, found, box_overlaps(truth, found), box_areas(found.boxes.astype(float)))
+
+
+def box_overlaps(truth: Truth, found: Detections) -> np.ndarray:
+    """[D, N]: the IoU of each detection's box with each label's."""
     boxes = found.boxes.astype(float)
     areas, overlaps = box_areas(boxes), box_iou(boxes, truth.boxes)
     if truth.is_crowd.any():  # a crowd's overlap is the share of the detection that lies inside it
         crowds = truth.boxes[truth.is_crowd]
         sides = np.minimum(boxes[:, None, 2:], crowds[:, 2:]) - np.maximum(boxes[:, None, :2], crowds[:, :2])
         overlaps[:, truth.is_crowd] = sides.clip(min=0).prod(axis=2) / np.where(areas > 0, areas, 1)[:, None]
-    return match_overlaps(truth, found, overlaps, areas)
+    return overlaps
 
 
 def match_overlaps(truth: Truth, found: Detections, overlaps: np.ndarray, areas: np.ndarray) -> Matches:
