@@ -35,6 +35,17 @@ def predict(
     ] = None,
     save: Annotated[Path | None, Option(help="A folder for the images and videos with their boxes drawn.")] = None,
     conf: Annotated[float | None, Option(help="The lowest score to keep.  [default: as exported]")] = None,
+    classes: Annotated[
+        list[str] | None, Option(metavar="NAMES", help="Keep only these classes, by name or id, such as person,car.")
+    ] = None,
+    class_conf: Annotated[
+        list[str] | None, Option(metavar="NAME=F", help="Thresholds for single classes, such as person=0.5,car=0.3.")
+    ] = None,
+    tile: Annotated[bool, Option("--tile", help="Also detect in overlapping tiles, to find small objects.")] = False,
+    tile_size: Annotated[str | None, Option(help="In the image's pixels.  [default: the input size]")] = None,
+    track: Annotated[bool, Option("--track", help="Give each object in a video an id that follows it.")] = False,
+    yolo_labels: Annotated[Path | None, Option(metavar="DIR", help="Write pseudo-labels in YOLO's format.")] = None,
+    coco: Annotated[Path | None, Option(metavar="FILE", help="Write pseudo-labels as COCO's JSON.")] = None,
     max_frames: Annotated[int | None, Option(min=1, help="Stop each video after this many frames.")] = None,
     size: SizeOption = None,
     batch: BatchOption = None,
@@ -53,10 +64,16 @@ def predict(
     \b
     detbake predict best.onnx street.jpg --save out/
     detbake predict best.onnx photos/ drive.mp4 --jsonl found.jsonl
+    detbake predict best.onnx drive.mp4 --classes person,car --track --save out/
+    detbake predict best.onnx aerial/ --tile --yolo-labels labels/
     detbake predict best.onnx s3://bucket/photos --ray auto --parquet s3://bucket/found
     """
     options: dict[str, Any] = {"conf": conf, "size": size, "batch": batch, "device": device}
+    options |= {"tile": tile, "tile_size": tile_size, "class_conf": _parse_class_conf(class_conf or [])}
+    options["classes"] = None if classes is None else _items(classes)
     if ray is not None:
+        if track or yolo_labels or coco:
+            raise InputError("--track, --yolo-labels and --coco run in one process; leave out --ray")
         if save or "://" in artifact or (jsonl is None) == (parquet is None) or str(jsonl) == "-":
             raise InputError("--ray takes an ONNX file or an engine, and writes either --jsonl FILE or --parquet DIR")
         refuse_address(artifact)
@@ -66,9 +83,26 @@ def predict(
     elif parquet is not None:
         raise InputError("--parquet needs --ray")
     else:
-        from detbake.cli.predict_here import predict_here
+        from detbake.cli.predict_here import Outputs, predict_here
 
-        predict_here(artifact, sources, jsonl, save, max_frames, overwrite, options | {"metadata": metadata})
+        outputs = Outputs(jsonl, save, yolo_labels, coco, overwrite)
+        predict_here(artifact, sources, outputs, max_frames, track, options | {"metadata": metadata})
+
+
+def _items(lists: list[str]) -> list[str]:
+    """The items of an option that takes commas and may be repeated."""
+    return [item.strip() for text in lists for item in text.split(",") if item.strip()]
+
+
+def _parse_class_conf(lists: list[str]) -> dict[str, float]:
+    thresholds = {}
+    for item in _items(lists):
+        name, _, value = item.rpartition("=")
+        try:
+            thresholds[name.strip()] = float(value if name else "")
+        except ValueError:
+            raise InputError(f"--class-conf takes NAME=THRESHOLD, such as person=0.5; got {item!r}") from None
+    return thresholds
 
 
 def _on_ray(

@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,6 +25,7 @@ from detbake.deploy.detector import Detector, warn_of_truncation
 from detbake.images.gallery import ANNOTATED_IMAGE, Gallery
 from detbake.images.pages import split_pages
 from detbake.images.sources import list_images
+from detbake.labels.writing import PseudoLabels
 from detbake.video.sources import VideoSource, as_video
 
 log = logging.getLogger(__name__)
@@ -31,22 +33,46 @@ log = logging.getLogger(__name__)
 _INTERRUPTED = 130
 
 
+@dataclass(frozen=True)
+class Outputs:
+    """The options of `predict` that say what to write."""
+
+    jsonl: Path | None
+    save: Path | None
+    yolo_labels: Path | None
+    coco: Path | None
+    overwrite: bool
+
+
 def predict_here(
     artifact: str,
     sources: Sequence[str],
-    jsonl: Path | None,
-    save: Path | None,
+    wanted: Outputs,
     max_frames: int | None,
-    overwrite: bool,
+    is_tracking: bool,
     options: dict[str, Any],
 ) -> None:
+    jsonl, save, overwrite = wanted.jsonl, wanted.save, wanted.overwrite
     videos = {source: video for source in sources if (video := as_video(source))}
+    if videos and (wanted.yolo_labels or wanted.coco):
+        name = next(iter(videos.values())).name
+        raise InputError(f"labels belong to image files, and {name} is a video; save its frames as images first")
     files = {source: _list_images(Path(source), save) for source in sources if source not in videos}
     listed = {source: [image for path in paths for image in split_pages(path)] for source, paths in files.items()}
     images = [image for source in sources for image in listed.get(source, ())]
+    if is_tracking and files:
+        raise InputError(
+            f"--track follows objects through a video, and {next(iter(files))} is not one; for frames that are image "
+            "files, use detbake.Tracker in Python"
+        )
+    labels = None
+    if wanted.yolo_labels or wanted.coco:
+        labels = PseudoLabels(list(map(Path, listed)), images, wanted.yolo_labels, wanted.coco)
     gallery = Gallery(save, list(map(Path, listed)), images) if save and images else None
     saved = {source: save / f"{video.stem}.mp4" for source, video in videos.items() if save}
     outputs: list[tuple[Path | None, OutputKind]] = [(None if str(jsonl) == "-" else jsonl, output_kinds.DETECTIONS)]
+    if labels:
+        outputs += labels.outputs
     if gallery:
         outputs += [(path, ANNOTATED_IMAGE) for path in gallery.paths]
     if saved:
@@ -73,6 +99,7 @@ def predict_here(
                             detector,
                             source,
                             save=saved.get(source),
+                            track=is_tracking,
                             max_frames=max_frames,
                             stop=stop,
                             overwrite=overwrite,
@@ -98,9 +125,13 @@ def predict_here(
         with closing(results(detector)) as all_found:
             for found in all_found:
                 write(found)
+                if labels:
+                    labels.add(found)
                 if found.truncated and not has_warned:
                     has_warned = True
-                    warn_of_truncation(found.source, len(found))
+                    warn_of_truncation(found.source, detector.metadata.nms.max_det)
+        if labels:
+            labels.finish(detector.metadata)
     if unreadable:
         raise _summary(unreadable, total, bool(videos))
     if stop.is_set():

@@ -9,29 +9,45 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
+
+import numpy as np
 
 from detbake.core.addresses import refuse_address
 from detbake.core.detections import Detections
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import PathLike
 from detbake.core.metadata import Metadata
+from detbake.core.resources import usable_cores
 from detbake.core.served import from_served
-from detbake.core.settings import Color, Device, SizeLike, require_choice, require_count, require_score
+from detbake.core.settings import (
+    Color,
+    Device,
+    Size,
+    SizeLike,
+    parse_size,
+    require_choice,
+    require_count,
+    require_score,
+)
 from detbake.core.tensors import Tensors
 from detbake.deploy.artifact_files import is_engine, sidecar_of
 from detbake.deploy.read_ahead import Origin, look_ahead, origin_of, prepare_ahead, require_many
-from detbake.deploy.runner import Prepared, Request, Runner
+from detbake.deploy.runner import Prepared, Request, Runner, input_size
+from detbake.deploy.thresholds import ClassConf, ClassLike, Conf, apply_thresholds, only_classes, with_conf
+from detbake.deploy.tiling import merge_tiles, tile_windows
 from detbake.images.pages import Page
-from detbake.images.reading import ImageLike
+from detbake.images.reading import ImageLike, is_on_gpu, read_image
 
 log = logging.getLogger(__name__)
 
 _Item = tuple[Origin, Prepared]
 _FEW = 3
 """For so few batches, setting up more workers takes longer than it saves."""
+_LEAST_TILE = 32
 
 
 @runtime_checkable
@@ -41,7 +57,7 @@ class _Reopenable(Protocol):
     @property
     def survives_fork(self) -> bool: ...
 
-    def reopened(self, conf: float) -> Runner: ...
+    def reopened(self, thresholds: np.ndarray) -> Runner: ...
 
 
 class Detector:
@@ -50,6 +66,10 @@ class Detector:
     Args:
         artifact: The file's path, or the served model's http:// or grpc:// address.
         conf: The lowest score to keep, in place of the exported one.
+        classes: The names or ids of the only classes to keep. The others take none of the rows of `max_det`.
+        class_conf: Thresholds by class name or id, which take the place of `conf` for those classes.
+        tile: Also detect in overlapping tiles of each image, and merge the results, to find small objects.
+        tile_size: A tile's size in the image's pixels, if not the input size.
         multi_label: Whether a box may come out under several classes, in place of the exported setting.
         size: The input size, among those that a dynamic artifact takes.
         batch: The images in one run of a stream, among the batches that a dynamic artifact takes.
@@ -70,6 +90,10 @@ class Detector:
         artifact: PathLike,
         *,
         conf: float | None = None,
+        classes: Iterable[ClassLike] | ClassLike | None = None,
+        class_conf: ClassConf | None = None,
+        tile: bool = False,
+        tile_size: SizeLike | None = None,
         multi_label: bool | None = None,
         size: SizeLike | None = None,
         batch: int | None = None,
@@ -82,9 +106,22 @@ class Detector:
             require_score("conf", conf)
         if threads is not None:
             require_count("threads", threads, 1024)
+        if tile_size is not None and not tile:
+            raise InputError("--tile-size needs --tile (in Python, tile=True)")
+        if tile_size is not None and min(parse_size(tile_size, 1)) < _LEAST_TILE:
+            raise InputError(f"a tile's sides must be at least {_LEAST_TILE} pixels; got {tile_size}")
         request = Request(conf, multi_label, size, batch, threads)
         self._use(_open_runner(os.fspath(artifact), Path(metadata) if metadata else None, device, request), conf)
         self.files = [Path(artifact), Path(metadata) if metadata else sidecar_of(Path(artifact))]
+        if tile:
+            self._tile = input_size(self.metadata, size) if tile_size is None else parse_size(tile_size, 1)
+        if classes is not None or class_conf:
+            try:
+                self._thresholds, self._class_conf = only_classes(classes, self._names), dict(class_conf or {})
+                self.conf = self._conf
+            except BaseException:
+                self.close()
+                raise
 
     @classmethod
     def from_runner(cls, runner: Runner) -> "Detector":
@@ -97,6 +134,10 @@ class Detector:
         self._runner, self._conf = runner, runner.metadata.nms.conf if conf is None else conf
         self._process, self._is_closed, self._lock = os.getpid(), False, threading.RLock()
         self.files = []
+        self._names, self._class_conf = runner.metadata.class_names, dict[Any, float]()
+        self._thresholds = np.full(len(self._names), float(self._conf))
+        self._tile: Size | None = None
+        self._has_tried_classes = False
         _in_use.add(self)
 
     @property
@@ -120,26 +161,71 @@ class Detector:
     def conf(self, conf: float) -> None:
         require_score("conf", conf)
         with self._lock:
-            if conf < (built_in := self.metadata.nms.conf):
-                if not isinstance(runner := self._live_runner(), _Reopenable):
-                    raise InputError(
-                        f"{self.runtime} runs with the threshold {built_in:g}, and cannot go down to {conf:g}; "
-                        f"build or export the model with --conf {conf:g}"
-                    )
-                self._runner = runner.reopened(conf)  # other threads may still be using the old one
-            self._conf = conf
+            thresholds = with_conf(with_conf(self._thresholds, conf, self._names), self._class_conf, self._names)
+            self._serve(thresholds)
+            self._conf, self._thresholds = conf, thresholds
+
+    @property
+    def thresholds(self) -> np.ndarray:
+        """float64 [C]: the lowest score to keep for each class id. It is infinite for a class that is left out."""
+        return self._thresholds.copy()
+
+    @property
+    def lowest_conf(self) -> float:
+        """How far a threshold can fall: to 0 for an ONNX file, and to its own for an engine or a served model."""
+        return 0.0 if hasattr(self._runner, "class_thresholds") else self.metadata.nms.conf
+
+    def _serve(self, thresholds: np.ndarray) -> None:
+        """Make sure that the runner gives all that reaches [C] `thresholds`."""
+        built_in, lowest, is_even = self.metadata.nms.conf, thresholds.min(), thresholds.min() == thresholds.max()
+        if lowest < self.lowest_conf:
+            raise InputError(
+                f"{self.runtime} runs with the threshold {built_in:g}, and cannot go down to {lowest:g}; "
+                f"build or export the model with --conf {lowest:g}"
+            )
+        with self._lock:
+            in_graph = self._in_graph()
+            if in_graph is not None:
+                needs_reopening, thresholds = (thresholds < in_graph).any(), np.minimum(thresholds, in_graph)
+            else:
+                needs_reopening = lowest < built_in or not (is_even or self._has_tried_classes)
+            if needs_reopening and hasattr(self._runner, "class_thresholds"):
+                runner = cast(_Reopenable, self._live_runner())
+                self._runner = runner.reopened(thresholds)  # other threads may still be using the old one
+                self._has_tried_classes = not is_even
+            if (
+                not is_even
+                and self._in_graph() is None
+                and self.metadata.nms.agnostic
+                and self.metadata.nms.rule != "none"
+            ):
+                raise InputError(
+                    f"{self.runtime} suppresses across classes, so boxes that are not wanted would remove some that "
+                    "are; to choose classes or their thresholds, run the ONNX file"
+                )
+
+    def _in_graph(self) -> np.ndarray | None:
+        """The [C] thresholds that the runner applies before NMS, if it has any."""
+        return getattr(self._runner, "class_thresholds", None)
+
+    def _for_call(self, conf: Conf | None) -> np.ndarray | None:
+        if conf is None:
+            return None
+        self._serve(thresholds := with_conf(self._thresholds, conf, self._names))
+        return thresholds
 
     @property
     def runtime(self) -> str:
         """What it runs on, in words."""
         return self._runner.description
 
-    def __call__(self, picture: ImageLike, color: Color | None = None) -> Detections:
+    def __call__(self, picture: ImageLike, color: Color | None = None, *, conf: Conf | None = None) -> Detections:
         """Detect the objects in one image.
 
         Args:
             picture: A path, a PIL image or a uint8 [H, W, 3] array. For an engine, the array may be on the GPU.
             color: An array's channel order, which must be stated.
+            conf: For this call alone: a threshold for all classes, or a mapping from some classes to theirs.
 
         Returns:
             The detections, in pixels of the upright original.
@@ -148,9 +234,11 @@ class Detector:
             InputError: The image cannot be read.
             DetbakeError: The runtime fails, or the detector is closed.
         """
-        runner = self._live_runner()
+        thresholds, runner = self._for_call(conf), self._live_runner()
+        if self._tile:
+            return self._in_tiles(origin_of(picture), _on_host(picture, color), self._tile, thresholds)
         prepared = runner.prepare(picture, color)
-        return self.collect([(origin_of(picture), prepared)], runner.submit([prepared])())[0]
+        return self.collect([(origin_of(picture), prepared)], runner.submit([prepared])(), thresholds)[0]
 
     def stream(
         self,
@@ -158,6 +246,8 @@ class Detector:
         color: Color | None = None,
         on_error: Callable[[InputError], None] | None = None,
         at_rest: bool = False,
+        *,
+        conf: Conf | None = None,
     ) -> Generator[Detections, None, None]:
         """Detect the objects in many images, in bounded memory, while the next files are being decoded.
 
@@ -166,6 +256,7 @@ class Detector:
             color: The arrays' channel order.
             on_error: Is given each unreadable image's error, and the image is then skipped.
             at_rest: Promises that an iterator's frames are not live and keep their memory, so several can be taken.
+            conf: For this stream alone: a threshold for all classes, or a mapping from some classes to theirs.
 
         Yields:
             Each image's detections, in order.
@@ -175,6 +266,37 @@ class Detector:
             DetbakeError: The runtime fails, or the detector is closed.
         """
         require_many(pictures)
+        thresholds, at_rest_by_type = self._for_call(conf), isinstance(pictures, Sequence)
+        if not self._tile:
+            yield from self._stream(pictures, color, on_error, at_rest, thresholds)
+            return
+        # Large images take much memory, so only one is decoded ahead.
+        images = prepare_ahead(pictures, partial(_on_host, color=color), at_rest or at_rest_by_type, 1, 1)
+        with closing(images):
+            for origin, read in images:
+                try:
+                    pixels = read()
+                except InputError as error:
+                    if on_error is None:
+                        raise
+                    on_error(error)
+                else:
+                    yield self._in_tiles(origin, pixels, self._tile, thresholds)
+
+    def _in_tiles(self, origin: Origin, pixels: np.ndarray, tile: Size, thresholds: np.ndarray | None) -> Detections:
+        windows = tile_windows((pixels.shape[0], pixels.shape[1]), tile)
+        crops = [pixels[top:bottom, left:right] for left, top, right, bottom in windows.tolist()]
+        results = list(self._stream(crops, "rgb", None, False, thresholds))
+        return _named(merge_tiles(results, windows, self.metadata.nms.agnostic), origin)
+
+    def _stream(
+        self,
+        pictures: Iterable[ImageLike],
+        color: Color | None,
+        on_error: Callable[[InputError], None] | None,
+        at_rest: bool,
+        thresholds: np.ndarray | None,
+    ) -> Generator[Detections, None, None]:
         pictures, is_bulk = look_ahead(pictures, _FEW * self._live_runner().batch_size)
 
         def current() -> Runner:
@@ -192,9 +314,13 @@ class Detector:
                 batch.clear()
             while len(under_way) > leave:
                 started, wait = under_way.popleft()
-                yield from self.collect(started, wait())
+                yield from self.collect(started, wait(), thresholds)
 
-        with closing(prepare_ahead(runner, pictures, color, at_rest or isinstance(pictures, Sequence))) as ahead:
+        workers, is_stable = min(max(usable_cores(), runner.depth // 2), 8), at_rest or isinstance(pictures, Sequence)
+        ahead = prepare_ahead(
+            pictures, lambda image: runner.prepare(image, color), is_stable, workers, workers + runner.batch_size
+        )
+        with closing(ahead):
             for origin, prepared in ahead:
                 try:
                     batch.append((origin, prepared()))
@@ -232,20 +358,45 @@ class Detector:
                 f"a Detector on {self.runtime} cannot be used in a forked child; create it in the child, and start "
                 'that with multiprocessing\'s "spawn" method'
             )
-        self._runner, self._lock, self._process = inherited.reopened(self._conf), threading.RLock(), os.getpid()
+        in_graph = self._in_graph()
+        self._runner = inherited.reopened(self._thresholds if in_graph is None else in_graph)
+        self._lock, self._process = threading.RLock(), os.getpid()
 
-    def collect(self, batch: Sequence[_Item], outputs: Tensors) -> list[Detections]:
-        """Turn a runner's outputs into each image's detections."""
+    def collect(
+        self, batch: Sequence[_Item], outputs: Tensors, thresholds: np.ndarray | None = None
+    ) -> list[Detections]:
+        """Turn a runner's outputs into each image's detections, at [C] `thresholds` or else the detector's own.
+
+        Raises:
+            InputError: Classes that are not wanted took rows of `max_det` that wanted ones may have needed.
+        """
         results, metadata = [], self.metadata
         for row, (origin, prepared) in enumerate(batch):
-            source = str(origin.path) if isinstance(origin, Page) else origin
             if prepared.placement is None:
-                found = from_served(outputs, row, metadata, source)
+                given = from_served(outputs, row, metadata, None)
             else:
-                found = Detections.from_outputs(outputs, row, prepared.placement, metadata, source)
-            found = found.above(self._conf)
-            results.append(replace(found, frame=origin.number) if isinstance(origin, Page) else found)
+                given = Detections.from_outputs(outputs, row, prepared.placement, metadata)
+            found = _named(apply_thresholds(given, self._thresholds if thresholds is None else thresholds), origin)
+            if found.truncated and len(found) < len(given) and self._in_graph() is None:
+                raise InputError(
+                    f"{found.source or 'an image'} filled this model's limit of {len(given)} detections, partly with "
+                    "classes or scores that are not wanted, which it cannot leave out sooner; export it with a larger "
+                    "--max-det, or run an ONNX file that was exported with --target cpu"
+                )
+            results.append(found)
         return results
+
+
+def _named(found: Detections, origin: Origin) -> Detections:
+    if isinstance(origin, Page):
+        return replace(found, source=str(origin.path), frame=origin.number)
+    return found if origin is None else replace(found, source=origin)
+
+
+def _on_host(image: ImageLike, color: Color | None) -> np.ndarray:
+    if is_on_gpu(image):
+        raise InputError("tiles are cut on the host; copy the frame there first")
+    return read_image(image, color)
 
 
 _in_use: weakref.WeakSet[Detector] = weakref.WeakSet()

@@ -6,19 +6,18 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sized
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 from PIL import Image
 
 from detbake.core.addresses import refuse_address
 from detbake.core.errors import InputError
-from detbake.core.resources import usable_cores
-from detbake.core.settings import Color
-from detbake.deploy.runner import Prepared, Runner
 from detbake.images.pages import Page
 from detbake.images.reading import Encoded, ImageLike, is_on_gpu
 
 Origin = str | Page | None
 """The file or page that an image came from, if any."""
+_Ready = TypeVar("_Ready")
 
 
 def look_ahead(images: Iterable[ImageLike], few: int) -> tuple[Iterable[ImageLike], bool]:
@@ -56,21 +55,20 @@ def origin_of(image: ImageLike) -> Origin:
 
 
 def prepare_ahead(
-    runner: Runner, images: Iterable[ImageLike], color: Color | None, at_rest: bool
-) -> Generator[tuple[Origin, Callable[[], Prepared]], None, None]:
+    images: Iterable[ImageLike], prepare: Callable[[ImageLike], _Ready], at_rest: bool, workers: int, ahead: int
+) -> Generator[tuple[Origin, Callable[[], _Ready]], None, None]:
     """Yield each image's origin, and a function that gives the prepared image or raises its error.
 
-    Files, and frames that are at rest, are prepared ahead on other threads. Any other frame is taken at once: its
-    source may be live, and may reuse its buffer for the next one.
+    Files, and frames that are at rest, are prepared by `workers` threads, up to `ahead` images early. Any other frame
+    is taken at once: its source may be live, and may reuse its buffer for the next one.
     """
-    workers = min(max(usable_cores(), runner.depth // 2), 8)
-    waiting: deque[tuple[Origin, Callable[[], Prepared]]] = deque()
+    waiting: deque[tuple[Origin, Callable[[], _Ready]]] = deque()
     with ThreadPoolExecutor(workers, "detbake-decode") as pool:
         for image in images:
-            origin, prepare = origin_of(image), partial(runner.prepare, image, color)
+            origin, work = origin_of(image), partial(prepare, image)
             # A frame on the GPU is ordered after the work of the calling thread's own stream.
             is_stable = origin is not None or (at_rest and not is_on_gpu(image))
-            waiting.append((origin, pool.submit(prepare).result if is_stable else prepare))
-            while len(waiting) > (workers + runner.batch_size if is_stable else 0):
+            waiting.append((origin, pool.submit(work).result if is_stable else work))
+            while len(waiting) > (ahead if is_stable else 0):
                 yield waiting.popleft()
         yield from waiting

@@ -14,12 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
+from detbake.core import progress
 from detbake.core.detections import Detections
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import PathLike
 from detbake.core.outputs import check_outputs
-from detbake.core.progress import track
 from detbake.deploy.detector import Detector
+from detbake.deploy.tracking import Tracker
 from detbake.video.reading import Frame, Frames
 from detbake.video.sources import VIDEO_SUFFIXES, VideoSource, as_video
 from detbake.video.writing import ANNOTATED_VIDEO, annotated_video
@@ -35,6 +36,8 @@ def detect_video(
     source: PathLike,
     *,
     save: PathLike | None = None,
+    track: bool = False,
+    pixels: bool = False,
     max_frames: int | None = None,
     stop: threading.Event | None = None,
     overwrite: bool = False,
@@ -46,6 +49,8 @@ def detect_video(
         source: A path, `camera:0` or an address. A finished video gives every frame, and a live source the newest.
         save: An annotated MP4 to write. If the loop is left early or interrupted, it holds the frames so far, and is
             written when the generator is closed or dropped, or else when Python exits.
+        track: Follow the objects, and give each result `track_ids`. It needs the extra `track`.
+        pixels: Give each result its frame as `pixels`. Results that are kept then hold their frames in memory.
         max_frames: Stop after this many frames.
         stop: Stop once this is set.
         overwrite: Replace `save` even if it is not an earlier annotated video.
@@ -60,7 +65,7 @@ def detect_video(
         raise InputError(f"{source} is no camera, stream or video file ({' '.join(sorted(VIDEO_SUFFIXES))})")
     output = None if save is None else Path(save)
     check_outputs([(output, ANNOTATED_VIDEO)], [video.file, *detector.files], overwrite)
-    results = _detect(detector, video, output, max_frames, stop)
+    results = _detect(detector, Tracker(detector) if track else None, video, output, pixels, max_frames, stop)
     _unfinished[results] = os.getpid()
     return results
 
@@ -77,7 +82,13 @@ def _finish_all() -> None:
 
 
 def _detect(
-    detector: Detector, video: VideoSource, save: Path | None, max_frames: int | None, stop: threading.Event | None
+    detector: Detector,
+    tracker: Tracker | None,
+    video: VideoSource,
+    save: Path | None,
+    keeps_pixels: bool,
+    max_frames: int | None,
+    stop: threading.Event | None,
 ) -> Generator[Detections, None, None]:
     under_way: deque[Frame] = deque()
 
@@ -88,13 +99,18 @@ def _detect(
 
     with ExitStack() as stack:
         frames, add = stack.enter_context(Frames(video, stop)), None
+        conf = tracker.conf if tracker else None
         if frames.is_live:  # one at a time, since a frame that waits for a batch is stale
-            results = (detector(pixels, "rgb") for pixels in taken(frames))
+            results = (detector(pixels, "rgb", conf=conf) for pixels in taken(frames))
         else:
-            results = stack.enter_context(closing(detector.stream(taken(frames), "rgb", at_rest=True)))
+            results = stack.enter_context(closing(detector.stream(taken(frames), "rgb", at_rest=True, conf=conf)))
         try:
-            for found in track(results, "Detecting", frames.count):
+            for found in progress.track(results, "Detecting", frames.count):
                 frame = under_way.popleft()
+                if tracker:
+                    found = tracker.update(found)
+                if keeps_pixels:  # the caller may draw on them while the encoder still reads the frame
+                    found = replace(found, pixels=frame.pixels if save is None else frame.pixels.copy())
                 if save is not None:
                     add = add or stack.enter_context(annotated_video(save, frames.rate))
                     add(frame, found)

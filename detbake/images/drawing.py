@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _TINT = 90
 """A mask's opacity, of 255."""
+_UNTRACKED = (200, 200, 200)
 _MOST_HIDDEN = 0.7
 """How many objects a label may hide, as the sum of the shares of their boxes that it covers."""
 
@@ -63,7 +64,7 @@ def annotate(pixels: np.ndarray, found: Detections) -> Image.Image:
     """Draw on a copy of uint8 RGB [H, W, 3], with the best score on top. A label that has no room is left out."""
     image = Image.fromarray(pixels)
     line = max(2, round(max(image.size) / 400))
-    canvases = [_Canvas(image, _class_color(class_id), line) for class_id in found.class_ids.tolist()]
+    canvases = [_Canvas(image, _color(found, index), line) for index in range(len(found))]
     for declared, column in found.columns.items():  # first, so that no mask covers a box
         for index in reversed(range(len(found))):
             kind_of(declared).draw(canvases[index], column, index)
@@ -84,7 +85,8 @@ def _draw_labels(image: Image.Image, found: Detections, anchors: np.ndarray, lin
     draw, size, named = ImageDraw.Draw(image), 6 * line, set()
     taken, areas = np.empty((0, 4)), (found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1).clip(min=1)
     for index, (left, top) in enumerate(anchors.tolist()):
-        label = *_runs(" ".join(found.class_names[index].split())), (f" {found.scores[index]:.2f}", _default_font())
+        number = f" {found.scores[index]:.2f}" if (track := _track(found, index)) is None else f" #{track}"
+        label = *_runs(" ".join(found.class_names[index].split())), (number, _default_font())
         runs = [(text, _font(file, size)) for text, file in label]
         width, height = sum(font.getlength(text) for text, font in runs) + 2 * line, size + 2 * line
         x, class_id = max(0, min(left, image.width - width)), int(found.class_ids[index])
@@ -98,7 +100,7 @@ def _draw_labels(image: Image.Image, found: Detections, anchors: np.ndarray, lin
             continue
         taken = np.vstack([taken, place])
         named.add(class_id)
-        draw.rectangle(place, fill=_class_color(class_id))
+        draw.rectangle(place, fill=_color(found, index))
         for text, font in runs:
             draw.text((x + line, place[1] + size + line / 2), text, fill="black", font=font, anchor="ls")
             x += font.getlength(text)
@@ -107,6 +109,17 @@ def _draw_labels(image: Image.Image, found: Detections, anchors: np.ndarray, lin
 def _covered(boxes: np.ndarray, place: tuple[float, ...]) -> np.ndarray:
     """[N]: the area of each of [N, 4] boxes that lies under the corners `place`."""
     return (np.minimum(boxes[:, 2:], place[2:]) - np.maximum(boxes[:, :2], place[:2])).clip(min=0).prod(axis=1)
+
+
+def _track(found: Detections, index: int) -> int | None:
+    return None if found.track_ids is None or found.track_ids[index] < 0 else int(found.track_ids[index])
+
+
+def _color(found: Detections, index: int) -> tuple[int, ...]:
+    """That of a detection's class or, with tracking, of its track. It is grey until it has one."""
+    if found.track_ids is None:
+        return _class_color(int(found.class_ids[index]))
+    return _UNTRACKED if (track := _track(found, index)) is None else _class_color(track)
 
 
 def _class_color(class_id: int) -> tuple[int, ...]:

@@ -53,6 +53,10 @@ def read_coco(path: Path, images: Path | None) -> Dataset:
         )
         labels[id_text(record["image_id"])].append(label)
     files, finder = {key: as_path(str(record["file_name"])) for key, record in entries.items()}, Finder()
+    info = contents.get("info")
+    recorded = info.get("image_folder") if isinstance(info, dict) else None  # as `predict --coco` writes it
+    if not images and isinstance(recorded, str) and finder.find(Path(recorded, next(iter(files.values()), ""))):
+        images = Path(recorded)
     folder = images or _find_folder(path, next(iter(files.values()), Path()), finder)
     return Dataset(
         path,

@@ -31,7 +31,13 @@ def read_yolo(path: Path, images: Path | None) -> Dataset:
         raise InputError(f"{path} has nc: {settings['nc']}, but {len(names)} names")
     listed = list_images(images) if images else _validation_images(path, settings, finder)
     files = list({absolute(file): file for file in listed}.values())
-    label_files = _label_files(path, files, finder)
+    label_files: Sequence[Path | None]
+    if settings.get("labels") == ".":  # as `predict --yolo-labels` writes it
+        labelled_files = _labels_beside(path, files, images or as_path(str(settings.get("path", ""))))
+        files, label_files = list(labelled_files), list(labelled_files.values())
+        settings.setdefault("kpt_shape", "none")
+    else:
+        label_files = _label_files(path, files, finder)
     labels, description = read_label_files(label_files, len(names), settings.get("kpt_shape"), path)
     labelled = [
         LabelledImage(file, key, rows, in_fractions=True)
@@ -97,6 +103,22 @@ def _places(home: Path, entry: Path, settings: dict[str, Any], finder: Finder) -
             yield home / ".." / whole
         if root.parts or len(entry.parts) > 2:
             yield whole
+
+
+def _labels_beside(source: Path, images: Sequence[Path], root: Path) -> dict[Path, Path]:
+    """Each image's label file, which lies below the folder of `source` as the image lies below `root`.
+
+    An image that shows nothing has an empty file, so one without a file was never labelled, and is left out.
+    """
+    places = {image: source.parent / Path(os.path.relpath(image, root)).with_suffix(".txt") for image in images}
+    if not (found := {image: file for image, file in places.items() if file.is_file()}):
+        raise InputError(
+            f"none of the images of {source} has a label file such as {places[images[0]]}; if they have moved, "
+            "give their folder with --images"
+        )
+    if absent := [image for image in images if image not in found]:
+        log.warning("leaving out images that have no label file: %d, such as %s", len(absent), absent[0])
+    return found
 
 
 def _label_files(source: Path, images: Sequence[Path], finder: Finder) -> list[Path | None]:

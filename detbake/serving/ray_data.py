@@ -78,16 +78,15 @@ def predict_with_ray(
         plan, described = read_engine(artifact, metadata)
         files = {artifact.name: plan, sidecar_of(artifact).name: described.to_json().encode()}
     else:  # a bad file or option is named here, and not by every actor
-        with Detector(
-            artifact, conf=options["conf"], size=options["size"], batch=options["batch"], device="cpu"
-        ) as detector:
+        with Detector(artifact, **options | {"device": "cpu"}) as detector:
             described, files = detector.metadata, {artifact.name: read_input(artifact)}
     settings = {
         "sha256": hashlib.sha256(files[artifact.name]).hexdigest(),
         "conf": options["conf"],
         "size": options["size"],
+        **{name: options[name] for name in ("classes", "class_conf", "tile", "tile_size") if options.get(name)},
     }
-    done = ledger.resume(settings)
+    done = ledger.resume(settings, described.fields)
     waiting = [image for image in images if image not in done]
     log.info("%d of %d images are done already", len(images) - len(waiting), len(images))
     unreadable: list[str] = []
@@ -104,7 +103,7 @@ def predict_with_ray(
                     unreadable += problems
                     if not has_warned and (full := [record for record in records if record.get("truncated")]):
                         has_warned = True
-                        warn_of_truncation(full[0]["source"], len(full[0]["scores"]))
+                        warn_of_truncation(full[0]["source"], described.nms.max_det)
     finally:
         ledger.flush()
         ledger.list_unreadable(unreadable)

@@ -66,9 +66,9 @@ class Kind:
         """The rows of one or more columns of the same image, in order."""
         return np.concatenate(columns)
 
-    def may_merge(self, first: Column, second: Column) -> np.ndarray:
-        """bool [N]: whether each pair, from two tiles and with boxes that match, can be one object."""
-        return np.ones(len(first), bool)
+    def overlaps(self, first: Column, second: Column) -> np.ndarray | None:
+        """[N]: for each pair, the share of the smaller shape that lies in the other. None for a kind without area."""
+        return None
 
     def merge(self, parts: Column) -> Column:
         """One row for an object that tiles saw in `parts`, best first. Plain values are those of the best part."""

@@ -135,6 +135,10 @@ class Masks:
         return mask.runs if isinstance(mask, _Logits) else mask
 
 
+def _shared_pixels(first: Masks, second: Masks) -> np.ndarray:
+    return np.array([shared_area(first.runs(index), second.runs(index)) for index in range(len(first))])
+
+
 class MaskKind(Kind):
     """Rows are coefficients. A mask is where coefficients x prototypes, enlarged to the image, is over 0 in its box."""
 
@@ -171,13 +175,17 @@ class MaskKind(Kind):
         """Masks that have not been computed yet stay so."""
         return Masks(columns[0].size, (mask for column in columns for mask in column._masks))
 
+    def overlaps(self, first: Masks, second: Masks) -> np.ndarray:
+        """By their pixels."""
+        return _shared_pixels(first, second) / np.minimum(first.areas, second.areas).clip(min=1)
+
     def merge(self, parts: Masks) -> Masks:
         """The pixels that are in any part."""
         return Masks(parts.size, [unite_runs([parts.runs(index) for index in range(len(parts))])])
 
     def distances(self, expected: Masks, found: Masks, boxes: np.ndarray) -> np.ndarray:
         """1 - IoU."""
-        shared = np.array([shared_area(expected.runs(index), found.runs(index)) for index in range(len(expected))])
+        shared = _shared_pixels(expected, found)
         union = expected.areas + found.areas - shared
         return (union - shared) / np.maximum(union, _LEAST_UNION)
 

@@ -9,8 +9,6 @@ from detbake.core.geometry import Placement
 from detbake.core.settings import Size
 
 _CORNER_SIGNS = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])
-_LEAST_SHARED = 0.2
-"""Of the smaller of two parts of one object. Long parts share only what lies in both their tiles."""
 
 
 def rotated_corners(boxes: np.ndarray) -> np.ndarray:
@@ -71,10 +69,10 @@ class RotatedBoxKind(Kind):
         """Move each centre."""
         return column + np.array([left, top, 0, 0, 0], np.float32)
 
-    def may_merge(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Slanted objects that lie side by side have much the same upright box, but share almost no area."""
+    def overlaps(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """By exact areas."""
         smaller = np.minimum(*(np.abs(side[:, 2:4].prod(axis=1)) for side in (first, second)))
-        return shared_areas(first, rotated_corners(second)) > _LEAST_SHARED * smaller
+        return shared_areas(first, rotated_corners(second)) / smaller.clip(min=1)
 
     def merge(self, parts: np.ndarray) -> np.ndarray:
         """The box around all parts, at the angle of the largest."""

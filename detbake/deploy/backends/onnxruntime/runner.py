@@ -35,6 +35,8 @@ class OnnxRunner:
     """
 
     depth = 1
+    class_thresholds: np.ndarray | None = None
+    """[C], if the graph rejects candidates by their class before NMS."""
 
     def __init__(self, path: Path, device: Device, request: Request) -> None:
         refuse_checkpoint(path)
@@ -44,6 +46,7 @@ class OnnxRunner:
         self.metadata, settings = request.settle(stored_metadata(self._model, path) or read_metadata(path))
         if settings is not None or self.metadata.compares_all_candidates:
             self._replace_nms(settings or self.metadata.nms)
+        self._for_all_classes = self._model
         self._session, self.description = _open(self._model, path, device, request.threads)
         self.batch_size = batch_size(self.metadata, request.batch)
         self._fitting = replace(self.metadata, size=input_size(self.metadata, request.size))
@@ -57,13 +60,17 @@ class OnnxRunner:
         """Whether a forked child can have it `reopened`. CUDA cannot be used again there."""
         return self._session is not None and runs_on_cpu(self._session)
 
-    def reopened(self, conf: float) -> "OnnxRunner":
-        """The same model, from memory, with a session and threads of its own and a threshold of `conf` or lower."""
+    def reopened(self, thresholds: np.ndarray) -> "OnnxRunner":
+        """The same model, from memory, with a session and threads of its own, for [C] `thresholds` or higher ones."""
         runner = copy.copy(self)
         runner._pool, runner._twin, runner._lock = None, None, threading.Lock()
-        runner.metadata, settings = Request(conf).settle(self.metadata)
+        runner._model, runner.class_thresholds = self._for_all_classes, None
+        runner.metadata, settings = Request(float(thresholds.min())).settle(self.metadata)
         if settings is not None:
             runner._replace_nms(settings)
+        runner._for_all_classes = runner._model
+        if thresholds.min() < thresholds.max():
+            runner._add_class_thresholds(thresholds)
         runner._session, runner.description = _open(runner._model, self._path, self._device, self._request.threads)
         return runner
 
@@ -74,6 +81,14 @@ class OnnxRunner:
         model, _ = parse_artifact(self._model, self._path)
         model, self.metadata = with_nms(model, self.metadata, self.metadata.nms_form, settings, for_onnxruntime=True)
         self._model = model.SerializeToString()
+
+    def _add_class_thresholds(self, thresholds: np.ndarray) -> None:
+        from detbake.deploy.backends.onnxruntime.class_thresholds import with_class_thresholds
+        from detbake.graph.artifact import parse_artifact
+
+        model = with_class_thresholds(parse_artifact(self._model, self._path)[0], self.metadata, thresholds)
+        if model is not None:
+            self._model, self.class_thresholds = model.SerializeToString(), thresholds
 
     def prepare(self, image: ImageLike, color: Color | None) -> Prepared:
         """Decode and letterbox one image."""
@@ -103,7 +118,7 @@ class OnnxRunner:
     def close(self) -> None:
         """Drop the sessions, and cancel the batches that have not started."""
         with self._lock:
-            self._session, self._model = None, b""
+            self._session, self._model, self._for_all_classes = None, b"", b""
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
         if self._twin:

@@ -81,9 +81,9 @@ class TritonRunner:
         """gRPC's own threads do not."""
         return not self._is_grpc
 
-    def reopened(self, conf: float) -> "TritonRunner":
+    def reopened(self, thresholds: np.ndarray) -> "TritonRunner":
         """The same served model, on connections of its own."""
-        return TritonRunner(self._address, Request(conf))
+        return TritonRunner(self._address, Request(float(thresholds.min())))
 
     def streaming(self) -> "TritonRunner":
         """The same runner, since a stream already prepares several images at once."""
