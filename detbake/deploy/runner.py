@@ -76,6 +76,12 @@ def input_size(metadata: Metadata, requested: SizeLike | None) -> Size:
     Raises:
         InputError: The artifact cannot take the requested size.
     """
+    if metadata.input == "frame":  # an engine's profile is then that of the images, and not of the network
+        if requested is not None and parse_size(requested, metadata.stride) != metadata.size:
+            raise InputError(
+                f"this model fits every image into {format_size(metadata.size)}; export with another --size"
+            )
+        return metadata.size
     profile = metadata.engine.profile if metadata.engine else None
     default = profile.opt[1:] if profile else metadata.size
     size = default if requested is None else parse_size(requested, metadata.stride)
