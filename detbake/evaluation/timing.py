@@ -20,6 +20,8 @@ _TURNS = 5
 
 @dataclass(frozen=True)
 class Timing:
+    """One artifact's latency and throughput."""
+
     runtime: str
     batch: int
     runs: int
@@ -30,6 +32,7 @@ class Timing:
 
 
 def time_detectors(detectors: Sequence[Detector], images: Sequence[Path], runs: int) -> list[Timing]:
+    """Time `runs` images on each detector, in turns, after warming each up."""
     for detector in detectors:
         list(detector.stream([images[0]] * _WARM_UP * detector.runner.batch_size))
         detector(images[0])

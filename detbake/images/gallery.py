@@ -23,6 +23,8 @@ _BMP_RESERVED, _BMP_MARK = slice(6, 10), b"dtbk"
 
 
 class Gallery:
+    """The folder of `predict --save`."""
+
     def __init__(self, folder: Path, sources: Sequence[Path], images: Sequence[Path | Page]) -> None:
         """Each image keeps its path below the folder that all `sources` share."""
         root = os.path.commonpath([_absolute(source if source.is_dir() else source.parent) for source in sources])
@@ -39,6 +41,7 @@ class Gallery:
         self.paths = list({(_file_of(image), path): path for image, path in self._entries.values()}.values())
 
     def add(self, found: Detections) -> None:
+        """Draw the detections on their image, and write it."""
         image, path = self._entries[found.source, found.frame]
         write_marked(annotate(read_image(image), found), path)
 

@@ -57,6 +57,7 @@ def score_drift(axes: Axes, pairs: np.ndarray) -> None:
 
 @_plot
 def box_error(axes: Axes, pairs: np.ndarray, tolerance: float) -> None:
+    """A histogram of how far the corners of paired boxes moved."""
     exponents = np.log10(pairs[:, 2].clip(min=1e-5))
     axes.hist(exponents, np.arange(-5, max(1, exponents.max()) + 0.3, 0.2).tolist(), color=BLUE)
     if np.isfinite(tolerance):
@@ -68,6 +69,7 @@ def box_error(axes: Axes, pairs: np.ndarray, tolerance: float) -> None:
 
 @_plot
 def sensitivity(axes: Axes, quantization: Quantization) -> None:
+    """Bars for the layers that INT8 disturbs most."""
     names = list(quantization.sensitivity)[:_MOST_BARS][::-1]
     for label, color, is_float in (("INT8", BLUE, False), ("kept in float", ORANGE, True)):
         rows = [row for row, name in enumerate(names) if (name in quantization.float_layers) == is_float]
@@ -79,6 +81,7 @@ def sensitivity(axes: Axes, quantization: Quantization) -> None:
 
 @_plot
 def precision_recall(axes: Axes, title: str, curves: Mapping[str, Sequence[float]]) -> None:
+    """A curve for each name, from its precisions at evenly spaced recalls."""
     lines = [axes.plot(np.linspace(0, 1, len(curve)), curve, linewidth=1.4)[0] for curve in curves.values()]
     labels = [f" {name}" for name in curves]  # matplotlib hides those that start with an underscore
     axes.legend(lines, labels, loc="lower left", fontsize=8)
@@ -86,9 +89,11 @@ def precision_recall(axes: Axes, title: str, curves: Mapping[str, Sequence[float
 
 
 def mean_curve(accuracy: Accuracy) -> list[float]:
+    """The mean of the classes' precision-recall curves."""
     return np.mean(list(accuracy.curves.values()) or [[0, 0]], axis=0).tolist()
 
 
 def commonest_curves(accuracy: Accuracy, count: int = 8) -> dict[str, list[float]]:
+    """The precision-recall curves of the classes with the most labels."""
     names = sorted(accuracy.curves, key=lambda name: -accuracy.classes[name].labels)
     return {name: accuracy.curves[name] for name in names[:count]}

@@ -24,6 +24,7 @@ class Damage:
         self.problem: str | None = None
 
     def note(self, frame: int) -> None:
+        """Record damage near a frame, unless some was found earlier."""
         self.problem = self.problem or f"it is damaged near frame {frame}"
 
     def follow(self, packet: av.Packet, frame: int) -> None:

@@ -8,6 +8,8 @@ from detbake.images.decoding import reorient
 
 
 class Display:
+    """Turns and scales decoded frames as a player does."""
+
     def __init__(self, pixel_aspect: float) -> None:
         self._pixel_aspect = pixel_aspect
         self._rotation: int | None = None

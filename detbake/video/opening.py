@@ -39,6 +39,7 @@ def open_source(source: VideoSource, stack: ExitStack) -> tuple[InputContainer, 
 
 
 def open_container(source: VideoSource, copy: IO[bytes] | None = None) -> InputContainer:
+    """Open a source, or a `copy` of its bytes, with errors that hold no password."""
     # Over UDP, one lost packet smears every frame up to the next key frame.
     options = {"rtsp_transport": "tcp"} if source.address.lower().startswith("rtsp") else {}
     timeout = _TIMEOUT if source.is_live else None

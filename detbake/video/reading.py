@@ -28,6 +28,8 @@ _AHEAD = 4
 
 @dataclass(frozen=True)
 class Frame:
+    """One decoded frame of a video."""
+
     number: int
     """From 0, counting those that were dropped."""
     timestamp: float

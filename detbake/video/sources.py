@@ -14,6 +14,8 @@ _CAMERA_FORMATS = {"darwin": ("avfoundation", "{}:none"), "win32": ("dshow", "vi
 
 @dataclass(frozen=True)
 class VideoSource:
+    """A video file, a camera or a stream."""
+
     address: str = field(repr=False)
     """For FFmpeg alone."""
     name: str
@@ -24,6 +26,7 @@ class VideoSource:
 
     @property
     def stem(self) -> str:
+        """The name of its annotated video, without a suffix."""
         return re.sub(r"\W+", "-", self.name).strip("-") if self.is_live else Path(self.name).stem
 
     @property
