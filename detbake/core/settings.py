@@ -11,7 +11,7 @@ from detbake.core.errors import InputError
 Precision = Literal["fp32", "fp16", "int8"]
 NmsForm = Literal["plugin", "onnx", "static", "none"]
 NmsChoice = Literal["auto", "plugin", "onnx", "static", "none"]
-InputType = Literal["uint8", "float"]
+InputType = Literal["uint8", "float", "frame"]
 Color = Literal["rgb", "bgr"]
 Device = Literal["auto", "cpu", "cuda"]
 TargetName = Literal["tensorrt", "cpu"]

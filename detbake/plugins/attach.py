@@ -15,6 +15,7 @@ from detbake.core.settings import MAX_TOP_K, NmsForm, NmsSettings
 from detbake.core.tensors import THRESHOLD_NAME, candidate_names, detection_layouts, map_names
 from detbake.graph.artifact import to_onnx
 from detbake.graph.builder import Builder
+from detbake.graph.frame import with_frame, without_frame
 from detbake.graph.top_k import split_large_top_k
 from detbake.plugins.pairs import counted_rows, gather_rows, zero_unused_rows
 from detbake.plugins.reference import LAST_PIXEL, rotated_field
@@ -124,6 +125,8 @@ def with_nms(
     With `for_onnxruntime`, the static form compares only the candidates that reach the threshold. That gives the same
     results far sooner there, since onnxruntime would write every step of all the comparisons to memory.
     """
+    if metadata.input == "frame":
+        return with_frame(*with_nms(*without_frame(model, metadata), form, settings, for_onnxruntime))
     settings = settle_rule(form, settings)
     graph, changed = gs.import_onnx(model), replace(metadata, nms_form=form, nms=settings)
     is_fixed = metadata.traits.builds_engines and not (for_onnxruntime and form == "static")
