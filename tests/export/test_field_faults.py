@@ -77,7 +77,7 @@ def test_the_export_check_notices(name, plant, message, task, monkeypatch, tmp_p
 @pytest.mark.parametrize(
     ("name", "head", "field"),
     [
-        ("Segment", "prototypes", "masks"),
+        pytest.param("Segment", "prototypes", "masks", marks=pytest.mark.slow),
         pytest.param("Pose", "_keypoints", "keypoints", marks=pytest.mark.slow),
         pytest.param("OBB26", "_rotated_boxes", "rotated_boxes", marks=pytest.mark.slow),
     ],
@@ -89,7 +89,6 @@ def test_int8_is_refused_where_only_the_field_is_harmed(name, head, field, task,
     )
 
     def negate(graph, *_):
-        """Even the upright box around a rotated one hardly notices that."""
         b = Builder(graph, "fault")
         for index, output in enumerate(graph.outputs):
             if output.name.endswith(head):

@@ -6,11 +6,13 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 import torch
+from torchvision.models.shufflenetv2 import InvertedResidual
 
 from detbake import Detector, InputError, build_engine, export_onnx
 from detbake.images.scenes import make_scene
 from detbake.models.families.yolo import yolov8
 from detbake.models.loading import load_checkpoint
+from detbake.models.norm_statistics import doubts
 from tests.support import tasks
 from tests.support.seeded import SIZE, as_batch
 
@@ -138,6 +140,18 @@ def test_a_landmark_fork_equals_its_authors_export(data):
     np.testing.assert_allclose(ours["keypoints"][0, :, :, :2].flatten(1), table[:, 5:13], atol=0.05)
     np.testing.assert_allclose(ours["scores"][0], table[:, 4:5] * table[:, 13:], atol=1e-4)
     np.testing.assert_allclose(ours["boxes"][0, :, :2], table[:, :2] - table[:, 2:4] / 2, atol=0.05)
+
+
+def test_yolov5_lite_is_made_of_torchvisions_shuffle_units(data):
+    model, checked = load_checkpoint(data / "third-party/yolov5-lite.pt").model, set()
+    for block in (layer for layer in model.network.modules() if hasattr(layer, "branch2")):
+        inputs, outputs = block.branch2[0].in_channels * (3 - block.stride), 2 * block.branch2[0].out_channels
+        unit = InvertedResidual(inputs, outputs, block.stride).eval()
+        unit.branch1, unit.branch2, x = block.branch1, block.branch2, torch.randn(2, inputs, 6, 10)
+        torch.testing.assert_close(block(x), unit(x))
+        checked.add(block.stride)
+    assert checked == {1, 2}
+    assert not list(doubts(model, []))  # its trained norms receive the values that they recorded
 
 
 @pytest.mark.parametrize("place", ["before_classes", "after_classes"])
