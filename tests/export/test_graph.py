@@ -131,7 +131,7 @@ def test_names_travel_in_the_file(tmp_path):
         ({"conf": 25}, "conf must be from 0 to 1"),
         ({"conf": float("nan")}, "conf must be from 0 to 1"),
         ({"iou": 0}, "iou must be above 0"),
-        ({"max_det": 5000}, "from 1 to 3840"),
+        ({"max_det": 5000}, "at most --max-det 3840.*--target cpu"),
         ({"precision": "bf16"}, "one of fp32, fp16, int8"),
         ({"precision": "int8"}, "needs --calib"),
         ({"calib": "."}, "no effect on fp32"),

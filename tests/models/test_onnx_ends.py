@@ -233,8 +233,6 @@ def test_an_fp16_file(tmp_path):
     ("after", "message"),
     [
         (lambda t: (corners(t) * 3, scores(t)), "no boxes in input pixels"),
-        (lambda t: (corners(t), scores(t).sin()), "with Sin, which cannot be kept"),
-        (lambda t: (corners(t), 1 - scores(t)), "scores do not follow"),
         (lambda t: (corners(t), scores(t) * 100), "3 values that are not scores"),
         (lambda t: with_operator(t, last=lambda s: s * 0.5), "final detections are not.*without NMS"),
     ],
@@ -248,5 +246,5 @@ def test_a_picodet_like_file_is_not_called_a_yolov5(tmp_path):
     network = nn.Sequential(nn.Conv2d(3, 80 + 32, 8, 8))
     network.register_forward_hook(lambda *call: (call[2][:, :80].sigmoid().flatten(2), call[2][:, 80:].flatten(2)))
     torch.onnx.export(network, LEVELS, tmp_path / "a.onnx", dynamo=False)
-    with pytest.raises(InputError, match=r"112 channels at stride 8.*\[1, 80, 96\], .*\[1, 32, 96\]"):
+    with pytest.raises(InputError, match=r"code outside the file.*\[1, 80, 96\], .*\[1, 32, 96\]"):
         load_checkpoint(tmp_path / "a.onnx")

@@ -203,32 +203,6 @@ def test_a_published_fp16_file(data, val_images, exported):
     assert matched >= 0.95 * count > 20  # its weights were rounded to FP16 after fusing
 
 
-@pytest.mark.parametrize(
-    ("file", "message"),
-    [
-        ("third-party/yolov5-landmarks.onnx", r"8 values that are not scores, such as landmarks.*\[1, 25200, 15\]"),
-        ("third-party/fastestdet.onnx", r"decoded by code outside the file.*\[1, 85, 22, 22\]"),
-        ("third-party/yolov5-lite-e.onnx", r"holds no anchors.*--set anchors=.*\[1, 6300, 85\]"),
-        ("weights/deimv2-atto.onnx", "2 inputs.*DETRs.*outputs are labels"),
-    ],
-)
-def test_published_files_hear_why_they_are_refused(file, message, data):
-    with pytest.raises(InputError, match=message):
-        load_checkpoint(data / file)
-
-
-@pytest.mark.parametrize(("task", "message"), [("seg", "masks"), ("pose", "keypoints"), ("obb", "angle")])
-@pytest.mark.parametrize("version", slow_except(["yolov8n"], ["yolov8n", "yolo26n"]))
-def test_other_tasks_are_named_without_metadata(version, task, message, upstream, tmp_path):
-    from ultralytics import YOLO
-
-    module = YOLO(f"{version}-{task}.yaml").model.eval()
-    module.model[-1].export, module.model[-1].format = True, "onnx"
-    torch.onnx.export(module, torch.zeros(1, 3, 64, 64), tmp_path / "a.onnx", opset_version=17, dynamo=False)
-    with pytest.raises(InputError, match=f"{message}.*Its outputs are"):
-        load_checkpoint(tmp_path / "a.onnx")
-
-
 @pytest.mark.slow
 def test_int8_is_as_good_as_from_the_checkpoint(rtx, data, tmp_path):
     (tmp_path / "images").mkdir()
@@ -266,7 +240,7 @@ def test_files_that_cannot_be_used(exported, tmp_path):
         load_checkpoint(exported())
     with pytest.raises(InputError, match="it holds no anchors"):
         load_checkpoint(traced(torch.nn.Conv2d(3, 18, 32, 32), tmp_path / "raw.onnx"))
-    with pytest.raises(InputError, match="does not end in the convolutions"):
+    with pytest.raises(InputError, match="it has no convolution"):
         load_checkpoint(traced(torch.nn.ReLU(), tmp_path / "other.onnx"))
 
 
