@@ -50,11 +50,13 @@ def require_choice(option: str, value: Any, choices: Any) -> None:
 
 
 def require_count(option: str, value: Any, highest: int) -> None:
+    """Refuse a value that is not a whole number from 1 to `highest`."""
     if not isinstance(value, int) or not 1 <= value <= highest:
         raise InputError(f"{option} must be a whole number from 1 to {highest}; got {value!r}")
 
 
 def require_score(option: str, value: float) -> None:
+    """Refuse a value outside 0 to 1."""
     if not 0 <= value <= 1:
         raise InputError(f"{option} must be from 0 to 1; got {value}")
 
@@ -80,6 +82,7 @@ def round_to_stride(size: Size, stride: int) -> Size:
 
 
 def format_size(size: Size) -> str:
+    """HEIGHTxWIDTH, as `parse_size` reads it."""
     return f"{size[0]}x{size[1]}"
 
 
@@ -148,6 +151,7 @@ class NmsSettings:
             require_count("max_candidates", self.max_candidates, self._most_candidates)
 
     def describe(self) -> str:
+        """The settings in one line of text."""
         labels = "multi-label" if self.multi_label else "best class"
         scope = "across classes" if self.agnostic else "per class"
         rules = {
@@ -183,6 +187,8 @@ class NmsSettings:
 
 @dataclass(frozen=True)
 class Int8Budget:
+    """How accurate an INT8 network must be, and how much of it must be INT8."""
+
     min_agreement: float = DEFAULT_MIN_AGREEMENT
     """0 turns every accuracy gate off."""
     min_int8: float | None = None

@@ -83,6 +83,13 @@ def test_builds_on_tensorrt_for_any_batch_and_size(name, rtx, task, exported, tm
     assert build_engine(file, tmp_path / "a.engine").dynamic_size
 
 
+@pytest.mark.parametrize("name", [slow(name) for name in KINDS])
+def test_the_cpus_int8_keeps_the_field(name, task, exported, shapes):
+    options = {"size": 128, "conf": 0.1, "precision": "int8", "calib": shapes, "min_agreement": 0}
+    metadata = Detector(exported(task(name).path, target="cpu", **options)).metadata
+    assert metadata.quantization.fidelity.field_agreement[task(name).field] > 60
+
+
 @pytest.mark.parametrize("name", tasks.WITH_FIELDS)
 def test_a_trusted_head_is_held_to_its_own_code(name, task):
     assert load_checkpoint(task(name).path, trust=True).model.reference == "own_code"

@@ -16,6 +16,8 @@ from detbake.models.model import Model
 
 @dataclass(frozen=True)
 class Stages:
+    """What one run of an artifact held at each stage."""
+
     images: np.ndarray
     """uint8 RGB [B, H, W, 3]"""
     pixels: np.ndarray
@@ -25,6 +27,8 @@ class Stages:
 
 
 class Probe:
+    """An artifact that is cut off before NMS and gives its inner tensors as outputs."""
+
     def __init__(self, exported: onnx.ModelProto, model: Model, metadata: Metadata) -> None:
         self.model, self.metadata = model, metadata
         self.selects_by_score = any(tensor.name == THRESHOLD_NAME for tensor in exported.graph.initializer)

@@ -98,6 +98,7 @@ def check_heads(heads: list[np.ndarray], model: Model, pixels: np.ndarray, preci
 
 
 def rms(values: np.ndarray) -> float:
+    """The root mean square, summed in float64."""
     return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
 
 

@@ -31,6 +31,7 @@ class CpuTarget(Target):
     pads_minimally = True
 
     def check_request(self, precision: Precision, nms: NmsChoice) -> None:
+        """See `Target`."""
         if precision == "fp16":
             raise InputError(
                 "--target cpu takes --precision fp32 or int8: onnxruntime has no FP16 convolution for the CPU"
@@ -39,6 +40,7 @@ class CpuTarget(Target):
             raise InputError("--nms plugin is for TensorRT; with --target cpu, leave it out")
 
     def passes(self, metadata: Metadata) -> list[Pass]:
+        """See `Target`."""
         passes = super().passes(metadata)
         if metadata.precision == "fp32":  # they add a sum before an activation, which would cost INT8 a rounding
             passes += [convolve_before_upsampling, fold_doubling]
@@ -47,19 +49,24 @@ class CpuTarget(Target):
         return passes
 
     def final_passes(self) -> list[Pass]:
+        """See `Target`."""
         return [vectorise_mish]
 
     def takes_raw_pixels(self, metadata: Metadata) -> bool:
+        """See `Target`."""
         return metadata.input == "uint8"
 
     def selects_by_score(self, model: Model, metadata: Metadata) -> bool:
+        """See `Target`."""
         return metadata.batch == 1 and metadata.nms_form != "none" and isinstance(model.decoder, GridDecoder)
 
     def to_planes(self, b: Builder, images: gs.Tensor) -> gs.Tensor:
+        """See `Target`."""
         return b.cast(b.op("Transpose", images, perm=[0, 3, 1, 2]), np.float32)  # bytes are the cheaper to move
 
     def int8_scheme(
         self, network: gs.Graph, model: Model, metadata: Metadata, plan_half: Callable[[], HalfPlan]
     ) -> Scheme:
+        """See `Target`."""
         units = sparse_units(network, model.grid).values() if self.selects_by_score(model, metadata) else ()
         return CpuScheme(network, {unit.conv.name for unit, _, _ in units})

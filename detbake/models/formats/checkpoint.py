@@ -25,6 +25,8 @@ _NAME_ENTRIES = ("names", "class_names", "classes", "categories")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's weights, and all that was recorded or given about them."""
+
     entry: str
     """Where the weights were found, such as "ema"."""
     tensors: dict[str, Tensor]
@@ -46,6 +48,11 @@ class Checkpoint:
 
 
 def read_checkpoint(contents: Any) -> Checkpoint:
+    """Find the weights, class names and size in the unpickled `contents` of a file.
+
+    Raises:
+        InputError: It holds no model and no state dict.
+    """
     entry, weights = _find_weights(contents)
     module = _unwrap(SavedModule(weights)) if is_module(weights) else None
     if module and module.is_live:

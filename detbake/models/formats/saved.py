@@ -17,6 +17,7 @@ _COUNTERS = ("total_ops", "total_params")
 
 
 def recorded_arguments(value: object) -> tuple[Any, ...]:
+    """What a stand-in was called with; nothing for any other value."""
     return tuple(getattr(value, ARGUMENTS, ()))
 
 
@@ -38,16 +39,20 @@ def effective_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def is_module(value: object) -> bool:
+    """Whether it is a torch module, or the stand-in of one."""
     return isinstance(getattr(value, "_modules", None), dict)
 
 
 @dataclass(frozen=True)
 class SavedModule:
+    """One pickled layer, live or a stand-in, with its dotted `path` in the model."""
+
     record: Any
     path: str = ""
 
     @property
     def kind(self) -> str:
+        """The name of its class."""
         return type(self.record).__name__
 
     @property
@@ -64,21 +69,26 @@ class SavedModule:
         return f"{self.path or 'the model'} ({self.home}.{self.kind})"
 
     def name_of(self, member: str) -> str:
+        """The dotted path of one of its members."""
         return f"{self.path}.{member}" if self.path else member
 
     def get(self, name: str, default: Any = None) -> Any:
+        """A recorded attribute, or `default`."""
         return vars(self.record).get(name, default)
 
     def setting(self, name: str) -> Any:
+        """A recorded attribute. Raises InputError if there is none."""
         if name not in vars(self.record):
             raise InputError(f"layer {self} has no setting {name!r}")
         return self.get(name)
 
     def children(self) -> dict[str, "SavedModule"]:
+        """Its own layers by name, in their order."""
         members = self.get("_modules", {}).items()
         return {name: SavedModule(record, self.name_of(name)) for name, record in members if record is not None}
 
     def child(self, name: str) -> "SavedModule":
+        """One of its own layers. Raises InputError if that is missing."""
         if name not in (children := self.children()):
             raise InputError(f"layer {self.name_of(name)} is missing")
         return children[name]
@@ -100,14 +110,17 @@ class SavedModule:
         return effective_tensors({name: value for name, value in members.items() if isinstance(value, Tensor)})
 
     def tensor(self, name: str) -> Tensor:
+        """One of its own tensors, in FP32. Raises InputError if that is missing."""
         if name not in (tensors := self.tensors()):
             raise InputError(f"tensor {self.name_of(name)} is missing")
         return tensors[name].detach().float()
 
     def walk(self) -> Iterator["SavedModule"]:
+        """This layer and all below it, parents first."""
         yield self
         for child in self.children().values():
             yield from child.walk()
 
     def state_dict(self) -> dict[str, Tensor]:
+        """Every tensor of this layer and those below it, by dotted path."""
         return {layer.name_of(name): value for layer in self.walk() for name, value in layer.tensors().items()}

@@ -48,6 +48,11 @@ class _CarriesCode(Exception):
 
 
 def unpickle(path: Path) -> Any:
+    """The file's contents, with an inert stand-in for each object of a class that it names.
+
+    Raises:
+        InputError: It is not a PyTorch checkpoint, is damaged, or would call a function.
+    """
     with open_input(path) as file:
         start = file.read(32)
     is_archive = start.startswith(_ZIP_START)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 
 class BoxCoding(Protocol):
+    """One formula from a cell's raw values to its box."""
+
     @property
     def values(self) -> int:
         """How many raw values a box takes."""
@@ -33,10 +35,12 @@ class AnchorBoxes:
     values = 4
 
     def frame(self, level: int) -> tuple[float, float]:
+        """See `BoxCoding`."""
         spread = self.spread if isinstance(self.spread, int | float) else self.spread[level]
         return (1 - spread) / 2, spread
 
     def __call__(self, raw: Tensor, point: Tensor, unit: Tensor, anchor: Tensor) -> Tensor:
+        """See `BoxCoding`."""
         offset, size = raw.split([2, 2], 2)
         return _corners(point + offset.sigmoid() * unit, _SIZES[self.size](size) * anchor)
 
@@ -55,9 +59,11 @@ class CenterSize:
     values = 4
 
     def frame(self, level: int) -> tuple[float, float]:
+        """See `BoxCoding`."""
         return self.offset, 1.0
 
     def __call__(self, raw: Tensor, point: Tensor, unit: Tensor, anchor: Tensor) -> Tensor:
+        """See `BoxCoding`."""
         if self.gains != (1, 1):
             raw = raw * torch.tensor([gain for gain in self.gains for _ in "xy"])
         offset, size = raw.split([2, 2], 2)
@@ -79,12 +85,15 @@ class Distances:
 
     @property
     def values(self) -> int:
+        """See `BoxCoding`."""
         return 4 * max(1, len(self.bins))
 
     def frame(self, level: int) -> tuple[float, float]:
+        """See `BoxCoding`."""
         return self.offset, 1.0
 
     def __call__(self, raw: Tensor, point: Tensor, unit: Tensor, anchor: Tensor) -> Tensor:
+        """See `BoxCoding`."""
         if self.bins:
             weights = raw.reshape(-1, raw.shape[1], 4, len(self.bins)).softmax(3)
             # As one tall matrix: onnxruntime would multiply each cell's by itself, ten times as slowly.

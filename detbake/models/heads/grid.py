@@ -46,6 +46,7 @@ class GridDecoder:
 
     @property
     def fields(self) -> tuple[Field, ...]:
+        """See `Decoder`."""
         return tuple(coding.field for coding in self.field_codings)
 
     @property
@@ -64,14 +65,17 @@ class GridDecoder:
 
     @property
     def head_names(self) -> list[str]:
+        """See `Decoder`."""
         return self._names_of(self.map_kinds) + map_names(self.fields)
 
     @property
     def head_kinds(self) -> list[str]:
+        """See `Decoder`."""
         return [*self.map_kinds * len(self.strides), *map_names(self.fields)]
 
     @property
     def score_heads(self) -> list[str]:
+        """See `Decoder`."""
         kinds = {"sigmoid": ("classes", "quality"), "softmax": ("quality",), "none": ()}[self.score_rule.activation]
         return self._names_of([kind for kind in self._scoring_kinds if kind in kinds])
 
@@ -89,19 +93,23 @@ class GridDecoder:
         return [{kind: next(remaining) for kind in self.map_kinds} for _ in self.strides]
 
     def describe(self) -> dict[str, str]:
+        """See `Decoder`."""
         levels = (" ".join(f"{width:g}x{height:g}" for width, height in level) for level in self.anchors)
         anchors = f"{'; '.join(levels)} (width x height)" if self.is_anchor_based else "none"
         return {"strides": ", ".join(map(str, self.strides)), "anchors": anchors}
 
     def guaranteed_top_k(self, classes: int) -> int | None:
+        """See `Decoder`."""
         return max(1, self.pairs_per_level // classes) if self.pairs_per_level else self.pairs_per_class
 
     def decode_all(self, heads: Sequence[Tensor], size: Sequence[int]) -> Candidates:
+        """See `Decoder`."""
         levels, priors = self._flatten(heads, size)
         cells = _joined(levels)
         return self._decode(cells, torch.cat(priors)[None], self._scores(cells), size)
 
     def decode_best(self, heads: Sequence[Tensor], size: Sequence[int], count: int, any_size: bool) -> Candidates:
+        """See `Decoder`."""
         levels, priors = self._flatten(heads, size)
         if self.pairs_per_level is None:
             best = self._select(_joined(levels), torch.cat(priors), size, count, any_size)

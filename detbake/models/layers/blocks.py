@@ -20,6 +20,7 @@ class Wired(nn.Module):
             setattr(self, name, nn.ModuleList(part) if isinstance(part, list) else part)
 
     def forward(self, *inputs: Any) -> Any:
+        """See the class."""
         return self.wiring(self, *inputs)
 
 
@@ -44,6 +45,7 @@ def from_grey(network: nn.Module) -> nn.Module:
 
 
 def pooling_pyramid(x: Tensor, pools: Iterable[nn.Module]) -> Tensor:
+    """The input and each pool's output, joined by channel."""
     return torch.cat([x, *(pool(x) for pool in pools)], 1)
 
 
@@ -54,6 +56,7 @@ def spatial_pyramid() -> nn.Module:
 
 
 def doubled(x: Tensor) -> Tensor:
+    """Twice the height and width, by repeating pixels."""
     return functional.interpolate(x, scale_factor=2.0)
 
 
@@ -66,6 +69,7 @@ class DeformableConv(nn.Module):
         self.offsets, self.conv = offsets, conv
 
     def forward(self, x: Tensor) -> Tensor:
+        """See the class."""
         taps, field, conv = self.conv.kernel_size[0] ** 2, self.offsets(x), self.conv
         offsets, mask, padding = field[:, : 2 * taps], field[:, 2 * taps :].sigmoid(), [conv.kernel_size[0] // 2] * 2
         return deformable_conv(x, offsets, mask, conv.weight, conv.bias, conv.stride, padding)

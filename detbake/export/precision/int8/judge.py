@@ -28,11 +28,14 @@ _MOST_SHIFT = 0.5
 
 
 class Network:
+    """A network's graph on onnxruntime, with the decode in PyTorch and NMS in NumPy."""
+
     def __init__(self, graph: gs.Graph, decoder: Decoder, metadata: Metadata) -> None:
         self._session, _ = open_session(to_onnx(graph, metadata).SerializeToString(), "auto")
         self.decoder = decoder
 
     def heads(self, pixels: np.ndarray) -> list[Tensor]:
+        """The raw heads for float32 `pixels` [1, 3, H, W]."""
         return [torch.from_numpy(head) for head in self._session.run(None, {PIXELS: pixels})]
 
     def detect(self, images: CalibrationImages, title: str) -> list[Detections]:

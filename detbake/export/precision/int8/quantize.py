@@ -26,6 +26,15 @@ _IMAGES_FOR_LEVEL = 48
 def quantize(
     scheme: Scheme, decoder: Decoder, images: CalibrationImages, budget: Int8Budget
 ) -> tuple[gs.Graph, Quantization]:
+    """Calibrate on most of the images, and keep more layers in float until the others pass the gates.
+
+    Returns:
+        The INT8 network, and the report for its metadata.
+
+    Raises:
+        InputError: There are too few images, or the model finds nothing in them.
+        CheckError: No try within the budget passes the gates.
+    """
     network, metadata = scheme.network, images.metadata
     min_agreement = budget.min_agreement
     fitting, held_out = images.split(_FEWEST_IMAGES if min_agreement else 3)

@@ -33,10 +33,12 @@ class SignedStatistics(Statistics):
     """Its histograms are [2, bins]: of positive and of negative values, over all channels."""
 
     def on_read(self, layer: Layer, tensor: str, values: Tensor, gradient: Tensor) -> None:
+        """See `Observer`."""
         counted = weighted_histogram(values, gradient, lambda by_pixel: by_pixel < 0, 2)
         self.histograms[tensor] = self.histograms.get(tensor, 0) + counted
 
     def on_output(self, layer: Layer, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> None:
+        """See `Observer`."""
         super().on_output(layer, inputs, outputs, gradient)
         if layer.rounds_output:
             self.on_read(layer, layer.conv.outputs[0].name, outputs, gradient)
@@ -44,14 +46,18 @@ class SignedStatistics(Statistics):
 
 @dataclass(frozen=True)
 class CpuScheme:
+    """The `Scheme` of onnxruntime's CPU provider."""
+
     network: gs.Graph
     elsewhere: Collection[str] = field(default_factory=frozenset)
     """Convolutions that will run only at a few positions. They stay in FP32, and do not count."""
 
     def statistics(self) -> Statistics:
+        """See `Scheme`."""
         return SignedStatistics()
 
     def layers(self) -> list[Layer]:
+        """See `Scheme`."""
         return [replace(layer, rounds_output=True) for layer in find_layers(self.network)]
 
     def in_float(self, calibration: Calibration) -> set[str]:
@@ -73,6 +79,7 @@ class CpuScheme:
         return {name: scaling for group, scaling in ranges.items() for name in group}
 
     def rewrite(self, calibration: Calibration, in_float: Collection[str]) -> gs.Graph:
+        """See `Scheme`."""
         graph, scalings = self.network.copy(), dict(calibration.scalings)
         integer = _integer_nodes(graph, scalings, {layer.name for layer in calibration.layers} - set(in_float))
         b, readable = Builder(graph, "int8"), {}
