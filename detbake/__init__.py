@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from detbake.core.settings import Preprocess
     from detbake.deploy.backends.tensorrt.build import build_engine
     from detbake.deploy.detector import Detector
+    from detbake.deploy.labelling import label_images
+    from detbake.deploy.tracking import Tracker
     from detbake.deploy.video import detect_video
     from detbake.evaluation.evaluate import evaluate
     from detbake.export.pipeline import export_onnx
@@ -40,11 +42,13 @@ __all__ = [
     "Preprocess",
     "RotatedBoxes",
     "ScoreRule",
+    "Tracker",
     "Values",
     "build_engine",
     "detect_video",
     "evaluate",
     "export_onnx",
+    "label_images",
     "package_triton",
     "split_pages",
     "validate",
@@ -69,6 +73,8 @@ _HOMES = {
     "Detector": "deploy.detector",
     "build_engine": "deploy.backends.tensorrt.build",
     "export_onnx": "export.pipeline",
+    "label_images": "deploy.labelling",
+    "Tracker": "deploy.tracking",
     "detect_video": "deploy.video",
     "package_triton": "serving.triton_repository",
     "evaluate": "evaluation.evaluate",
