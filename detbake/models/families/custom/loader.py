@@ -111,12 +111,15 @@ def _from_module(custom: CustomModel, module: nn.Module) -> Model:
 
 def _from_onnx(custom: CustomModel, path: Path) -> Model:
     size = parse_size(custom.size, 1)
-    source = OnnxSource(path, size)
+    source = OnnxSource(path, size, as_maps=custom.boxes is not None)
     if source.foreign.channels == 1:
         _require_grey(custom.preprocess)
     is_fixed = source.foreign.size is not None
     stride = math.gcd(*size, custom.stride) if is_fixed else custom.stride
-    names = [[name] for name in source.names] if custom.decode else source.by_level(len(_image_maps(custom)))
+    names = [[name] for name in source.names]
+    if custom.boxes is not None:
+        anchors = len(custom.anchors[0]) if custom.anchors else 1
+        names = source.by_level(len(_image_maps(custom)), anchors * custom.boxes.values)
     decoder, places = _decoder(custom, [[source.outputs[name] for name in level] for level in names], size)
     picks = [Pick(names[level][index], channels) for level, index, channels in places]
     model = _model(custom, source.network(picks), decoder, parse_size(size, stride), stride)

@@ -146,7 +146,7 @@ def _check_logits(name: str, values: Tensor, may_be_logs: bool) -> None:
     if _is_squashed(values):
         raise InputError(
             f"{name} always lie between 0 and 1, so a sigmoid or softmax was left in the head, and the score rule "
-            f"would apply another. {_RAW}"
+            f"would apply another. {_RAW}, or give scores=ScoreRule('none')"
         )
     if -0.5 <= low < 0.01 and high > 5:
         raise InputError(f"{name} are never much below 0, so an activation such as ReLU was left in the head. {_RAW}")

@@ -1,7 +1,7 @@
 """Finding an unknown detector's preprocessing, by trying the usual conventions on the user's images.
 
-High scores alone prove nothing, since input that is far too strong can saturate them. So a detection counts only as
-far as the mirrored image gives it too.
+High scores alone prove nothing, since input that is far too strong can saturate them. So a detection counts for a
+convention if the mirrored image gives it too, and against it if not.
 """
 
 import logging
@@ -84,7 +84,7 @@ def try_conventions(model: Model, paths: Sequence[Path], overrides: Overrides) -
 
 
 def _evidence(model: Model, image: np.ndarray, rule: Preprocess) -> float:
-    """The sum over the best detections of their score, times that of the same object in the mirrored image."""
+    """A sum over the best detections: the square of each score, less twice what the mirrored image falls short by."""
     canvas = letterbox(image, model.size, rule)[0]
     heads = model.network(torch.from_numpy(normalise(np.stack([canvas, canvas[:, ::-1]]), rule)))
     candidates = model.decoder.decode_all(heads, model.size)
@@ -92,12 +92,13 @@ def _evidence(model: Model, image: np.ndarray, rule: Preprocess) -> float:
     (boxes, mirrored), scores, classes = found["det_boxes"], found["det_scores"], found["det_classes"]
     mirrored = mirrored[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (model.size[1], 0, model.size[1], 0)
     is_same = (box_iou(boxes, mirrored) > 0.6) & (classes[0, :, None] == classes[1])
-    return float((is_same * scores[0, :, None] * scores[1]).max(1).sum())
+    repeated = np.minimum((is_same * scores[1]).max(1), scores[0])
+    return float((scores[0] * (2 * repeated - scores[0])).sum())
 
 
 def _clearly_beats(winner: np.ndarray, rival: np.ndarray) -> bool:
     lead = winner - rival
-    return bool(lead.mean() > max(_LEAST_GAIN * rival.mean(), _LEAST_ERRORS * lead.std(ddof=1) / len(lead) ** 0.5))
+    return bool(lead.mean() > max(_LEAST_GAIN * abs(rival.mean()), _LEAST_ERRORS * lead.std(ddof=1) / len(lead) ** 0.5))
 
 
 def _describe(key: str, rule: Preprocess) -> str:

@@ -157,6 +157,8 @@ def _guess_input(
         or (has_queries and not any(node.op == "GridSample" for node in foreign.graph.nodes))
     )
     usual = Preprocess(placement="stretch" if is_stretched or has_queries or further else "center")
+    if has_queries and foreign.file.recorded("author") != "Ultralytics" and "scale" not in further:
+        usual = replace(usual, interpolation="antialiased")  # their repositories resize with Pillow
     if is_normalised and foreign.channels == 3:
         usual = replace(usual, mean=IMAGENET_MEAN, std=IMAGENET_STD)
     stem = foreign.body([first.outputs[0].name])

@@ -58,15 +58,35 @@ def _read(foreign: ForeignGraph, source: Source) -> tuple[Model, str]:
 
 
 def _refusal(source: Source, file: OnnxFile, reason: UnreadableError) -> InputError:
-    count = len(file.outputs)
+    count, description = len(file.outputs), _likely_description(file)
     arguments = "output" if count == 1 else ", ".join(f"output{n}" for n in range(count)) if count < 4 else "*outputs"
-    size = "x".join(str(side) for side in file.size or (640, 640))
-    return InputError(
-        f"{reason}. Its outputs are {listed(file.outputs)}. If it is a detector, write its decode (docs/custom.md):\n\n"
-        "    from detbake import CustomModel, Preprocess, export_onnx\n\n"
-        f"    def decode({arguments}):  # torch tensors\n"
-        "        return boxes, scores  # corners [B, N, 4] in input pixels, and [B, N, classes] from 0 to 1\n\n"
-        f'    model = CustomModel({str(source.given)!r}, "{size}", Preprocess(color="rgb", divisor=255), '
-        "decode=decode)\n"
-        '    export_onnx(model, "ready.onnx")'
-    )
+    decode = [
+        f"def decode({arguments}):  # torch tensors, with the batch first",
+        "    return boxes, scores  # corners [B, N, 4] in input pixels, and [B, N, classes] from 0 to 1",
+    ]
+    lines = [
+        "import detbake",
+        *([] if description else decode),
+        'preprocess = detbake.Preprocess(color="rgb", divisor=255)  # as in training',
+        f"model = detbake.CustomModel({str(source.given)!r}, {file.size or (640, 640)}, preprocess, "
+        f"{description or 'decode=decode'})",
+        'detbake.export_onnx(model, "ready.onnx")',
+    ]
+    advice = "This description fits their shapes; check it against the model" if description else "Write its decode"
+    code = "".join(f"\n    {line}" for line in lines)
+    return InputError(f"{reason}. Its outputs are {listed(file.outputs)}. {advice} (docs/custom.md):{code}")
+
+
+def _likely_description(file: OnnxFile) -> str | None:
+    """The arguments of a CustomModel, for the commonest raw outputs. Only the model's own code could prove them."""
+    shapes = [list(output.shape or ()) for output in file.outputs]
+    if len(shapes) < 3 or not all(len(shape) > 2 and all(isinstance(n, int) for n in shape[1:]) for shape in shapes):
+        return None
+    tables, maps = ({shape[axis] for shape in shapes if len(shape) == rank} for axis, rank in ((2, 3), (1, 4)))
+    if len(tables) == 2 and 32 in tables and not maps:  # NanoDet and PicoDet
+        return 'boxes=detbake.Distances(bins=range(8)), scores=detbake.ScoreRule("none")'
+    count, width = map(int, file.recorded("kpt_shape") or (0, 0))
+    if not tables and maps == {64 + len(file.recorded("names") or ()) + count * width}:  # Ultralytics' raw heads
+        fields = f", fields=[detbake.Keypoints({count}, confidence={width == 3})]" if count else ""
+        return f"boxes=detbake.Distances(bins=range(16)){fields}"
+    return None

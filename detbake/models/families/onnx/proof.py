@@ -158,7 +158,6 @@ def _likeliest(tail: Tail, readings: Sequence[Reading]) -> Sequence[Reading]:
     maps = tail.noise()
     cells = len(readings[0].raw(maps)["boxes"])
     tables = [t for t in tail.inner(maps).values() if (table := by_cell(t, cells)) is not None and table.shape[2] > 5]
-    tables = tables[:_MOST_VIEWS]
     return [r for r in readings if any(_table_contents(tail, r, maps, [table]) for table in tables)] or readings
 
 

@@ -56,6 +56,9 @@ def load(foreign: ForeignGraph, family: str | None, overrides: Overrides) -> tup
     """
     file, prototypes = foreign.file, _find_prototypes(foreign.graph)
     outputs = [name for name in foreign.output_names if name != prototypes]
+    if _has_auxiliary_head(foreign, outputs):
+        log.info("The file has YOLOv9's auxiliary head too. The export keeps the main one, %s", outputs[1])
+        outputs = outputs[1:]
     heads, bins = _find_heads(foreign, outputs)
     recorded_size = file.recorded("imgsz")
     size = foreign.size or parse_size(recorded_size or 640, 1)
@@ -117,6 +120,15 @@ def _find_prototypes(graph: gs.Graph) -> str | None:
 
     found = [output.name for output in graph.outputs if is_activation(output)]
     return found[0] if len(found) == 1 < len(graph.outputs) else None
+
+
+def _has_auxiliary_head(foreign: ForeignGraph, outputs: list[str]) -> bool:
+    """Whether it has two outputs, from convolutions of their own that are alike: each has boxes and classes."""
+    tensors, heads = foreign.graph.tensors(), [foreign.regions.frontier([name]) for name in outputs]
+    if len(outputs) != 2 or set(heads[0]) & set(heads[1]) or any(len(tensors[n].shape or ()) != 3 for n in outputs):
+        return False
+    first, second = (sorted(str((tensors[name].shape or ())[1:2]) for name in names) for names in heads)
+    return first == second and len(set(first)) == 2
 
 
 def _image_map(foreign: ForeignGraph, name: str, size: Size) -> ImageMap:

@@ -133,6 +133,7 @@ def find_boxes(tables: Tensor, starts: Sequence[int], size: Size, are_queries: b
                 is_placed = not layout.is_y_first and layout.form != "top_left" and centers.median() > 0.05
             else:
                 is_placed = (centers[changed].median(1).values - torch.tensor(_PATCHES)).norm(dim=1).mean() < _FARTHEST
+                is_placed = is_placed or _lie_in_rows(centers)
             if is_inside and is_placed:
                 # A grid's boxes are centred on the image as a whole, which tells centres from top-left corners.
                 offset = float((centers.mean(0) - 0.5).abs().mean())
@@ -140,6 +141,14 @@ def find_boxes(tables: Tensor, starts: Sequence[int], size: Size, are_queries: b
     if not fits:
         raise UnreadableError("its outputs hold no decoded boxes, so they are decoded by code outside the file")
     return min(fits)[2:]
+
+
+def _lie_in_rows(centers: Tensor) -> bool:
+    """Whether `centers` [N, 2], in fractions of the image, cover it evenly and row by row, as a grid's cells do."""
+    shares = torch.tensor([0.1, 0.5, 0.9])
+    is_even = (centers.quantile(shares, 0) - shares[:, None]).abs().max() < 0.08
+    across, down = centers.diff(dim=0).abs().mean(0)
+    return bool(is_even and down < 0.05 and across > 2 * down)
 
 
 def find_keypoints(table: Tensor, start: int, layout: BoxLayout) -> tuple[tuple[int, ...], ...]:

@@ -20,6 +20,7 @@ from detbake.graph.artifact import IR_VERSION, OPSET, find_metadata, parse_onnx
 from detbake.graph.builder import Builder
 from detbake.graph.session import cpu_session
 from detbake.graph.walking import stored_tensors
+from detbake.models.formats.onnx.vocabulary import fold_vocabulary
 
 _HALF, _FLOAT = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 _COPIES = ("Cast", "Concat", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -79,7 +80,7 @@ class OnnxFile:
             raise UnreadableError(f"it uses {', '.join(custom)}, which is not a standard ONNX operator")
         takes_bytes = _plain_input(graph)
         graph = gs.import_onnx(onnxslim.slim(to_model(graph))).toposort()
-        _fold_vocabulary(graph)
+        fold_vocabulary(graph)
         return graph, takes_bytes, settings
 
 
@@ -211,29 +212,6 @@ def _supply(graph: gs.Graph, tensor: gs.Variable) -> None:
     due = b.op("Concat", b.op("Gather", extents, [0]), [2], axis=0) if is_pair else b.op("Gather", extents, [0, 2, 3])
     to = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
     graph.nodes.append(gs.Node("Cast", f"supplied/{tensor.name}", {"to": to}, [b.op("Expand", value, due)], [tensor]))
-
-
-def _fold_vocabulary(graph: gs.Graph) -> None:
-    """YOLO-World scores a map against fixed text embeddings, and then scales and shifts it: that is a convolution."""
-    for node in graph.nodes:
-        if node.op != "Einsum" or node.attrs["equation"].replace(" ", "") != "bchw,bkc->bkhw":
-            continue
-        if not isinstance(node.inputs[1], gs.Constant) or (node.inputs[1].values != node.inputs[1].values[:1]).any():
-            continue
-        weights, result = node.inputs[1].values[0, :, :, None, None], node.outputs[0]
-        bias = np.zeros(len(weights), np.float32)
-        while len(result.outputs) == 1 and (step := result.outputs[0]).op in ("Mul", "Add"):
-            [other] = [tensor for tensor in step.inputs if tensor is not result] or [result]
-            if not isinstance(other, gs.Constant) or other.values.size != 1:
-                break
-            number = np.float32(other.values.item())
-            weights, bias = (weights * number, bias * number) if step.op == "Mul" else (weights, bias + number)
-            result = step.outputs[0]
-        result.inputs.clear()
-        node.op, node.attrs, node.outputs = "Conv", {"kernel_shape": [1, 1]}, [result]
-        constants = gs.Constant(f"{result.name}.weight", weights), gs.Constant(f"{result.name}.bias", bias)
-        node.inputs = [node.inputs[0], *constants]
-    graph.cleanup().toposort()
 
 
 def _cut_plugin(graph: gs.Graph) -> NmsSettings | None:

@@ -34,12 +34,16 @@ class ForeignGraph:
 
     def __init__(self, file: OnnxFile) -> None:
         graph, self.takes_bytes, self.plugin_settings = file.plain_graph()
-        self.file, self.graph, self.regions, shape = file, graph, Regions(graph), graph.inputs[0].shape
+        self.file, self.graph, shape = file, graph, graph.inputs[0].shape
         self.has_fixed_batch = isinstance(shape[0], int) and shape[0] > 0
         self.batch: int = shape[0] if self.has_fixed_batch else 1
         self.channels: int = shape[1]
         self.size: Size | None = file.size
-        self.output_names = [output.name for output in graph.outputs]
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take note of any nodes and outputs that were added to `graph`."""
+        self.regions, self.output_names = Regions(self.graph), [output.name for output in self.graph.outputs]
 
     def sample(self, names: Sequence[str], inputs: Iterable[np.ndarray]) -> list[dict[str, np.ndarray]]:
         """The tensors with these `names`, for each of `inputs` [1, 3, H, W] repeated to fill the file's batch."""
