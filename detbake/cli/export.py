@@ -16,7 +16,11 @@ from detbake.core.targets import TRAITS
 
 def export(
     checkpoint: Annotated[
-        str, Argument(help="A .pt, .pth, .weights, .pdparams or .onnx file, torchvision:NAME or hf://OWNER/REPO/FILE.")
+        str,
+        Argument(
+            help="A .pt, .pth, .weights, .pdparams or .onnx file, a folder from transformers, "
+            "torchvision:NAME, hf://OWNER/REPO or hf://OWNER/REPO/FILE."
+        ),
     ],
     output: Annotated[Path, Option("-o", "--output", help="MODEL.onnx, or MODEL.engine to write both.")],
     family: FamilyOption = None,
@@ -45,7 +49,9 @@ def export(
         int | None, Option(help="Box-class pairs that enter NMS.  [default: 3840; more above --max-det 300]")
     ] = None,
     precision: Annotated[Precision, Option(help="Of the network; decode and NMS stay in fp32.")] = "fp32",
-    calib: Annotated[Path | None, Option(help="A folder of unlabelled images; int8 needs it.")] = None,
+    calib: Annotated[
+        Path | None, Option(help="A folder of unlabelled images, for int8 or to find an ONNX file's preprocessing.")
+    ] = None,
     min_agreement: Annotated[
         float | None, Option(help=f"Fail unless int8 agrees this well with fp32.  [default: {DEFAULT_MIN_AGREEMENT:g}]")
     ] = None,

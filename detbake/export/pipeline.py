@@ -85,7 +85,7 @@ def export_onnx(
     family's own predictor, unless they are given.
 
     Args:
-        checkpoint: A file, a hub address or a `CustomModel`.
+        checkpoint: A file, a folder from transformers, a hub address or a `CustomModel`.
         output: The ONNX file. It is replaced only after the graph has been checked.
         set: What the file cannot tell, such as `{"activation": "lrelu", "mean": (0.5, 0.5, 0.5)}`.
 
@@ -99,12 +99,13 @@ def export_onnx(
     output = Path(output)
     require_choice("nms", nms, NmsChoice)
     budget = Int8Budget(DEFAULT_MIN_AGREEMENT if min_agreement is None else min_agreement, min_int8)
-    _check_precision(precision, calib, has_budget=(min_agreement, min_int8) != (None, None))
+    weights = checkpoint.network if isinstance(checkpoint, CustomModel) else checkpoint
+    inputs = [Path(file) for file in (weights, names, cfg) if isinstance(file, str | os.PathLike)]
+    _check_precision(precision, calib, inputs, has_budget=(min_agreement, min_int8) != (None, None))
     maker = target_named(target)
     maker.check_request(precision, nms)
     if batch != "dynamic":
         require_count('batch, unless it is "dynamic",', batch, MAX_BATCH)
-    inputs = [Path(file) for file in (checkpoint, names, cfg) if isinstance(file, str | os.PathLike)]
     check_outputs([(output, output_kinds.ONNX)], inputs, overwrite)
     if isinstance(names, str | os.PathLike):
         names = read_names(locate(names).path)
@@ -185,11 +186,12 @@ def _with_iou(own: NmsSettings, iou: float | None, agnostic: bool) -> NmsSetting
     return own if iou is None else replace(own, iou=float(iou))
 
 
-def _check_precision(precision: Precision, calib: PathLike | None, has_budget: bool) -> None:
+def _check_precision(precision: Precision, calib: PathLike | None, inputs: Sequence[Path], has_budget: bool) -> None:
+    """An ONNX file among the `inputs` has a use for images at any precision: they show its preprocessing."""
     require_choice("precision", precision, Precision)
     if precision == "int8" and calib is None:
         raise InputError("int8 needs --calib, a folder of some 100 unlabelled images like those the model will see")
-    if precision == "fp32" and calib is not None:
+    if precision == "fp32" and calib is not None and not any(file.suffix.lower() == ".onnx" for file in inputs):
         raise InputError("--calib has no effect on fp32; add --precision int8, or fp16")
     if has_budget and precision != "int8":
         raise InputError("--min-agreement and --min-int8 apply only to --precision int8")

@@ -24,6 +24,7 @@ from detbake.export.targets import target_named
 from detbake.graph.artifact import IR_VERSION, to_onnx
 from detbake.models.heads.decoder import Decoder
 from detbake.models.heads.function import FunctionDecoder
+from detbake.models.layers.attention import traceable_attention
 from detbake.models.layers.blocks import Wired
 from detbake.models.layers.deformable import StandardDeformableConvs
 from detbake.models.model import Model
@@ -123,7 +124,7 @@ def _standardised(network: nn.Module) -> nn.Module:
     """A user's network under its own layer names, with operators that ONNX lacks written in those that it has."""
 
     def forward(x: Tensor) -> list[Tensor]:
-        with StandardDeformableConvs():
+        with StandardDeformableConvs(), traceable_attention():
             return network.forward(x)
 
     twin = copy.copy(network)

@@ -66,7 +66,9 @@ def load_checkpoint(
         loaded = _settled(loaded, request.overrides, family)
         if loaded.model.graph is None:  # an ONNX import has run already
             _try_out(loaded.model)
-        loaded = replace(loaded, file=loaded.file or path.name, sha256=loaded.sha256 or file_sha256(path))
+        loaded = replace(
+            loaded, file=located.title or path.name or path.resolve().name, sha256=loaded.sha256 or file_sha256(path)
+        )
         return _named(loaded, located.names if names is None else names)
 
 

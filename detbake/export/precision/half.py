@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from detbake.export.passes.units import has_fixed_weights
+from detbake.export.precision.sensitive import sensitive_nodes, since_last_product
 from detbake.export.precision.simulator import Simulator, execute, is_opaque, operands_of
 from detbake.graph.builder import Builder
 
@@ -17,6 +18,8 @@ _LARGEST_SAFE = float(np.finfo(np.float16).max) / 8
 """The margin is for images that drive a tensor harder than the measured ones did."""
 _SMALLEST_SAFE = float(np.finfo(np.float16).smallest_normal) * 16
 """A tensor whose peak is below this has most of its values among the subnormals."""
+_SOFTMAX_ERROR = 0.005
+"""Of the weights' norm. Logits up to 16 give a third of this at most."""
 _FLOAT32_OPERANDS = {"Resize": (1, 2)}
 """Operands whose type ONNX fixes."""
 
@@ -33,6 +36,8 @@ def value_nodes(graph: gs.Graph) -> list[gs.Node]:
 
 @dataclass(frozen=True)
 class HalfPlan:
+    """Which nodes stay in FP32, and what corrects the biases of the others."""
+
     keep_float32: frozenset[str]
     """The `fragile` nodes, those of a kind that FP16 is too coarse for, and those that cannot be simulated."""
     fragile: frozenset[str]
@@ -51,6 +56,7 @@ def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
     sums = {conv.name: np.zeros(conv.inputs[1].shape[1] * conv.attrs.get("group", 1), np.float32) for conv in convs}
     peaks: dict[str, float] = {}
     opaque: set[str] = set()
+    coarse: set[str] = set()
 
     def measure(node: gs.Node, operands: list[Any]) -> list[Tensor]:
         results = execute(node, operands)
@@ -58,6 +64,8 @@ def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
             # A branch reads its outer tensors by name, where no cast can be put, so their makers stay in FP32 too.
             outer = {tensor.name for tensor in operands_of(node)[len(node.inputs) :]}
             opaque.update([node.name], (n.name for n in graph.nodes if outer.intersection(t.name for t in n.outputs)))
+        if node.op == "Softmax" and _is_too_sharp(operands[0], results[0], node.attrs.get("axis", -1)):
+            coarse.update([node.name], since_last_product(node.inputs))
         if node.name in sums:
             sums[node.name] += operands[0].mean((0, 2, 3)).cpu().numpy()
         for tensor, result in zip(node.outputs, results, strict=True):
@@ -84,19 +92,14 @@ def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
         if any(is_fragile(tensor, index == 1) for index, tensor in enumerate([*node.inputs, *node.outputs]))
     )
     means = {name: total / count for name, total in sums.items()}
-    return HalfPlan(fragile | _sensitive_nodes(graph) | opaque, fragile, means)
+    # A product writes its result in its own type, so the one that makes the logits must stay in FP32 too.
+    coarse |= {n.name for n in graph.nodes if n.op == "MatMul" and any(r.name in coarse for r in n.outputs[0].outputs)}
+    return HalfPlan(fragile | sensitive_nodes(graph) | coarse | opaque, fragile, means)
 
 
-def _sensitive_nodes(graph: gs.Graph) -> frozenset[str]:
-    """Norms that sum squares, and deformable convolutions' sampling with the arithmetic on its coordinates."""
-    names = {node.name for node in graph.nodes if node.op in ("ReduceL2", "GridSample")}
-    waiting = [node.inputs[1] for node in graph.nodes if node.op == "GridSample"]
-    while waiting:
-        for maker in waiting.pop().inputs:
-            if maker.op not in ("Conv", "Shape") and maker.name not in names:
-                names.add(maker.name)
-                waiting += maker.inputs
-    return frozenset(names)
+def _is_too_sharp(logits: Tensor, weights: Tensor, axis: int) -> bool:
+    """Whether rounding a softmax's `logits` to FP16 would move its `weights`, as it does when logits are large."""
+    return bool((logits.half().float().softmax(axis) - weights).norm() > _SOFTMAX_ERROR * weights.norm())
 
 
 @torch.no_grad()

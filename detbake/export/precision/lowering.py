@@ -11,10 +11,14 @@ from detbake.core.errors import CheckError
 from detbake.core.metadata import Metadata, Quantization
 from detbake.core.settings import Int8Budget
 from detbake.core.tensors import PIXELS
+from detbake.export.checks.selections import with_selections
 from detbake.export.checks.stages import check_heads, probe_images
+from detbake.export.passes import rewrite
 from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.export.precision.half import HalfPlan, plan_half, run_rounded, to_half, value_nodes
+from detbake.export.precision.int8.linear import gemm_as_matmul
 from detbake.export.precision.int8.quantize import quantize
+from detbake.export.precision.sensitive import PRODUCTS
 from detbake.export.targets import target_named
 from detbake.graph.artifact import to_onnx
 from detbake.graph.session import cpu_session
@@ -29,18 +33,28 @@ _IMAGES_FOR_RANGES = 32
 def lower_precision(
     network: gs.Graph, model: Model, metadata: Metadata, images: CalibrationImages | None, budget: Int8Budget
 ) -> tuple[gs.Graph, Quantization | None]:
+    """The FP32 `network` in the precision of `metadata` and, for INT8, the report of its calibration.
+
+    Raises:
+        CheckError: The network does not follow `model`, or is not accurate enough in that precision.
+    """
     if metadata.precision == "fp32":
         return network, None
     target = target_named(metadata.target)
     probe, rule = probe_images(metadata.size, 1), target.network_input(metadata)
     pixels = normalise(probe, metadata.preprocess)
     # Checked now, while the tolerance is tight: later, a tracing fault could hide in the rounding.
-    heads = cpu_session(to_onnx(network).SerializeToString()).run(None, {PIXELS: normalise(probe, rule)})
-    check_heads(heads, model, pixels, "fp32")
+    session = cpu_session(to_onnx(with_selections(network)).SerializeToString())
+    count, outputs = len(network.outputs), session.run(None, {PIXELS: normalise(probe, rule)})
+    del session
+    check_heads(outputs[:count], model, pixels, "fp32", outputs[count:])
+    if metadata.precision == "int8":
+        network = rewrite(network.copy(), [gemm_as_matmul])
 
     def checked_half_plan() -> HalfPlan:
         half = _plan_half(network, metadata, images)
-        check_heads(run_rounded(network, half.keep_float32, pixels), model, pixels, "fp16")
+        rounded = run_rounded(with_selections(network), half.keep_float32, pixels)
+        check_heads(rounded[:count], model, pixels, "fp16", rounded[count:])
         return half
 
     if metadata.precision == "fp16":
@@ -59,8 +73,8 @@ def _plan_half(network: gs.Graph, metadata: Metadata, images: CalibrationImages 
     real = images.at_most(_IMAGES_FOR_RANGES).inputs("Looking for overflow") if images else ()
     plan = plan_half(network, itertools.chain(generated, real))
     fragile = plan.fragile
-    convs = [node.name for node in value_nodes(network) if node.op == "Conv"]
-    if fragile.issuperset(convs):
+    products = [node.name for node in value_nodes(network) if node.op in PRODUCTS]
+    if fragile.issuperset(products):
         raise CheckError("every convolution of this network leaves FP16's range; export in fp32")
     if fragile:
         names = [node.name for node in network.nodes if node.name in fragile]

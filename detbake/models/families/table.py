@@ -17,6 +17,7 @@ from detbake.models.families.onnx import loader as onnx
 from detbake.models.families.paddle import ppyolo, ppyoloe
 from detbake.models.families.source import Source
 from detbake.models.families.torchvision import retinanet, ssd
+from detbake.models.families.transformers import loader as transformers
 from detbake.models.families.yolo import yolov5, yolov8
 from detbake.models.families.yolo.network import is_ultralytics
 from detbake.models.families.yolox import loader as yolox
@@ -93,6 +94,7 @@ def _load_pickle(source: Source) -> LoadedCheckpoint:
 
 FORMATS = (
     Format(lambda source: isinstance(source.given, custom.CustomModel), lambda source: custom.load(source.given)),
+    Format(transformers.is_pretrained, transformers.load, transformers.FAMILIES),
     Format(lambda s: s.suffix == ".weights" or s.family == "darknet", _load_darknet, ["darknet"], takes_cfg=True),
     Format(lambda source: source.suffix == ".pdparams", _load_paddle, takes_cfg=True),
     Format(lambda source: source.suffix == ".onnx", onnx.load, [onnx.FAMILY]),

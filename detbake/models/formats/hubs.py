@@ -1,4 +1,4 @@
-"""`torchvision:NAME` and `hf://OWNER/REPO/FILE`, fetched and cached by those libraries' own clients."""
+"""`torchvision:NAME` and `hf://OWNER/REPO[/FILE]`, fetched and cached by those libraries' own clients."""
 
 import os
 import re
@@ -12,22 +12,32 @@ TORCHVISION_NAMES = (
     *("fcos_resnet50_fpn", "retinanet_resnet50_fpn", "retinanet_resnet50_fpn_v2"),
     *("ssd300_vgg16", "ssdlite320_mobilenet_v3_large"),
 )
+_PRETRAINED_FILES = ["config.json", "pr*ocessor_config.json", "model*.safetensors", "model.safetensors.index.json"]
+"""All that is taken from a repository of transformers: never code, and never a pickle."""
 
 
 @dataclass(frozen=True)
 class Located:
+    """A local file or folder, with what its hub tells about it."""
+
     path: Path
     published: str | None = None
     """torchvision's name for the model, if these are its own weights."""
     names: tuple[str, ...] | None = None
+    title: str | None = None
+    """What to call it, where its path has no telling name."""
 
 
 def locate(source: PathLike) -> Located:
-    """Anything else is a path."""
+    """Download what a hub address names, unless it is cached. Anything else is a path.
+
+    Raises:
+        InputError: The address is malformed, or the hub does not give it.
+    """
     text = os.fspath(source)
     if text.startswith("torchvision:"):
         return _from_torchvision(text.partition(":")[2])
-    return Located(_from_hugging_face(text) if text.startswith("hf://") else Path(text))
+    return _from_hugging_face(text) if text.startswith("hf://") else Located(Path(text))
 
 
 def _from_torchvision(name: str) -> Located:
@@ -45,12 +55,18 @@ def _from_torchvision(name: str) -> Located:
     return Located(path, name, tuple(weights.meta["categories"]))
 
 
-def _from_hugging_face(address: str) -> Path:
-    from huggingface_hub import hf_hub_download
+def _from_hugging_face(address: str) -> Located:
+    from huggingface_hub import hf_hub_download, snapshot_download
 
-    if not (match := re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", address)):
-        raise InputError(f"{address} is not of the form hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE")
+    if not (match := re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.+)|/?)", address)):
+        raise InputError(
+            f"{address} is not of the form hf://OWNER/REPO or hf://OWNER/REPO/FILE, with any @REVISION after REPO"
+        )
+    repository, revision, file = match.groups()
     try:
-        return Path(hf_hub_download(match[1], match[3], revision=match[2]))
+        if file:
+            return Located(Path(hf_hub_download(repository, file, revision=revision)))
+        folder = snapshot_download(repository, revision=revision, allow_patterns=_PRETRAINED_FILES)
+        return Located(Path(folder), title=repository)
     except Exception as error:  # the client and its HTTP library raise unrelated types
         raise InputError(f"cannot get {address}: {' '.join(str(error).split())}") from error

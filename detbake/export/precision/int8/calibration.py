@@ -1,5 +1,6 @@
 """Fitting every layer's INT8 form. Which layers then use theirs is decided afterwards."""
 
+import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import onnx_graphsurgeon as gs
 from torch import Tensor
 
 from detbake.core.progress import track
+from detbake.core.settings import Int8Budget
 from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.export.precision.int8.errors import LayerErrors
 from detbake.export.precision.int8.influence import observe
@@ -16,8 +18,11 @@ from detbake.export.precision.int8.layout import Layer
 from detbake.export.precision.int8.rounding import RoundedWeights, round_weights
 from detbake.export.precision.int8.scales import Scaling
 from detbake.export.precision.int8.statistics import Statistics
+from detbake.export.precision.int8.work import count_multiply_adds
 from detbake.export.precision.simulator import Simulator
 from detbake.models.heads.decoder import Decoder
+
+log = logging.getLogger(__name__)
 
 _IMAGES_FOR_ERRORS = 64
 """Means settle much sooner than ranges do."""
@@ -32,9 +37,26 @@ class Calibration:
     mean_errors: dict[str, Tensor]
     harms: dict[str, float]
     shares: dict[str, float]
-    """Of all multiply-adds."""
+    """Of the multiply-adds of `layers`."""
     sizes: dict[str, float]
-    """Each output's values, over all multiply-adds."""
+    """Each output's values, over those multiply-adds."""
+    coverage: float
+    """The share of `layers` in all of the network's multiply-adds. The rest, such as attention's, stay in float."""
+
+    def int8_share(self, in_float: Collection[str]) -> float:
+        """Of all multiply-adds, if the layers `in_float` are left out."""
+        return self.coverage * (1 - sum(self.shares[name] for name in in_float))
+
+    def float_shares(self, budget: Int8Budget) -> tuple[float, ...]:
+        """The shares of `layers` that may stay in float, to be tried in turn."""
+        if budget.min_int8 is None:
+            return budget.float_shares
+        if budget.min_int8 > 100 * self.coverage + 1e-9:
+            log.warning(
+                "Only %.1f%% of this network's multiply-adds can be INT8, not %g%%; all of those will be",
+                *(100 * self.coverage, budget.min_int8),
+            )
+        return (max(0, 1 - budget.min_int8 / 100 / self.coverage),)
 
 
 class Scheme(Protocol):
@@ -83,6 +105,7 @@ def calibrate(scheme: Scheme, decoder: Decoder, images: CalibrationImages) -> Ca
     observe(simulator, layers, decoder, sample.inputs("Measuring errors"), final)
     total = sum(statistics.multiply_adds[layer.name] for layer in counted)
     shares = {layer.name: statistics.multiply_adds[layer.name] / total for layer in counted}
+    work = count_multiply_adds(simulator, next(images.at_most(1).inputs("Counting multiply-adds")))
     return Calibration(
         counted,
         final.scalings,
@@ -90,5 +113,6 @@ def calibrate(scheme: Scheme, decoder: Decoder, images: CalibrationImages) -> Ca
         mean_errors={layer.name: final.mean_error(layer) for layer in counted},
         harms={layer.name: (draft.harm(layer) + final.harm(layer)) / 2 for layer in counted},
         shares=shares,
-        sizes={layer.name: shares[layer.name] / math.prod(layer.conv.inputs[1].shape[1:]) for layer in counted},
+        sizes={layer.name: shares[layer.name] / math.prod(layer.as_conv.inputs[1].shape[1:]) for layer in counted},
+        coverage=sum(work[name] for name in shares) / sum(work[name] for name in work if name not in scheme.elsewhere),
     )

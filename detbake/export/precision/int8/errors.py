@@ -28,8 +28,10 @@ class LayerErrors:
         self._seen = dict.fromkeys(self._means, 0)
 
     def on_output(self, layer: Layer, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> None:
-        conv, name, image = layer.conv, layer.name, self._seen[layer.name]
-        quantized = self.scalings[conv.inputs[0].name].quantize(inputs)
+        """Measure what quantizing its input and weights does to the layer's output on one image."""
+        conv, name, image = layer.as_conv, layer.name, self._seen[layer.name]
+        inputs, gradient = layer.planes(inputs), layer.planes(gradient)
+        quantized = self.scalings[layer.conv.inputs[0].name].quantize(inputs)
         error = run_in_torch(conv, [quantized, self.weights[name].dequantize().to(inputs.device)])[0]
         error -= run_in_torch(conv, [inputs, torch.tensor(conv.inputs[1].values, device=inputs.device)])[0]
         importance = pixel_importance(gradient)

@@ -24,19 +24,24 @@ def choose_float_layers(
     """
     chosen = set(already)
     neighbours = {layer.name: _neighbourhood(layer, layers) for layer in layers}
+    groups = {layer.name: layer.tied | {layer.name} for layer in layers}
+
+    def cost(name: str) -> float:
+        return sum(shares[member] for member in groups[name] - chosen)
 
     def value(name: str) -> float:
         near = neighbours[name]
-        added = count_boundaries(near, chosen | {name}) - count_boundaries(near, chosen)
-        return harms[name] / max(shares[name] + _BOUNDARY_COST * added, _BOUNDARY_COST / 2)
+        added = count_boundaries(near, chosen | groups[name]) - count_boundaries(near, chosen)
+        removed = sum(harms[member] for member in groups[name] - chosen)
+        return removed / max(cost(name) + _BOUNDARY_COST * added, _BOUNDARY_COST / 2)
 
     while True:
         spare = budget - sum(shares[name] for name in chosen)
-        best = max((name for name in shares if name not in chosen and shares[name] <= spare), key=value, default=None)
+        best = max((name for name in shares if name not in chosen and cost(name) <= spare), key=value, default=None)
         remaining = sum(harm for name, harm in harms.items() if name not in chosen)
         if best is None or value(best) <= (_LEAST_RETURN * remaining if thrifty else 0):
             return chosen
-        chosen.add(best)
+        chosen |= groups[best]
 
 
 def _neighbourhood(layer: Layer, layers: Sequence[Layer]) -> list[Layer]:

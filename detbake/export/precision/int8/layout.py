@@ -1,13 +1,16 @@
 """Where Q/DQ goes so that TensorRT can fuse it. Found from the graph's structure, never from names."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from torch import Tensor
 
 from detbake.export.passes.units import ACTIVATIONS, has_fixed_weights
 from detbake.export.precision.half import value_nodes
+from detbake.export.precision.int8.linear import is_linear
 from detbake.export.precision.simulator import operands_of
 
 MOVES_VALUES = frozenset({"Concat", "Split", "Slice", "MaxPool", "Resize", "Identity"})
@@ -19,6 +22,7 @@ class Layer:
     """What TensorRT makes one kernel of: a convolution, its activation, and the residual Add that may follow."""
 
     conv: gs.Node
+    """A Conv, or the MatMul of a linear layer."""
     add: gs.Node | None
     skip: int
     """Which of the Add's inputs comes from elsewhere. That one is quantized, and the convolution's own is not."""
@@ -26,10 +30,31 @@ class Layer:
     """The nearest convolutions upstream."""
     rounds_output: bool = False
     """As onnxruntime's kernels do, before the activation and before the Add."""
+    tied: frozenset[str] = frozenset()
+    """The linear layers that feed it through a GELU. TensorRT 10.16 and 11.3 are reported to give NaN if such a layer
+    is INT8 and its reader FP16, so they stay in float with it."""
 
     @property
     def name(self) -> str:
+        """That of its node."""
         return self.conv.name
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether its channels are the last axis."""
+        return self.conv.op == "MatMul"
+
+    @cached_property
+    def as_conv(self) -> gs.Node:
+        """A convolution that computes it on `planes`. For a linear layer, that is not in the graph."""
+        if not self.is_linear:
+            return self.conv
+        kernel = np.ascontiguousarray(self.conv.inputs[1].values.T)[:, :, None, None]
+        return gs.Node("Conv", self.name, {}, [gs.Variable("planes"), gs.Constant("kernel", kernel)])
+
+    def planes(self, values: Tensor) -> Tensor:
+        """Its input or output as [1, C, H, W]. A linear layer's rows become one column of pixels."""
+        return values.reshape(1, -1, 1, values.shape[-1]).permute(0, 3, 1, 2) if self.is_linear else values
 
     @property
     def reads(self) -> list[tuple[gs.Node, int]]:
@@ -38,8 +63,12 @@ class Layer:
         return [(self.conv, 0), *((self.add, side) for side in sides)]
 
 
-def find_layers(graph: gs.Graph) -> list[Layer]:
+def find_layers(graph: gs.Graph, is_barred: Callable[[gs.Node], bool] = lambda node: False) -> list[Layer]:
+    """The convolutions and linear layers that can be quantized, but for those that the runtime has barred."""
     nodes = value_nodes(graph)
+    # A tensor has one axis of channels, so a linear layer cannot share its input with a convolution.
+    maps = {node.inputs[0].name for node in nodes if node.op == "Conv"}
+    linears = {n.name for n in nodes if is_linear(n) and n.inputs[0].name not in maps and not is_barred(n)}
     carrying = {graph.inputs[0].name, *(tensor.name for node in nodes for tensor in node.outputs)}
     feeders: dict[str, frozenset[str]] = {}
     own_output: dict[str, str] = {}  # tensors that are one convolution's output, before or after its activation
@@ -52,6 +81,8 @@ def find_layers(graph: gs.Graph) -> list[Layer]:
         if has_fixed_weights(node):
             convs[node.name] = node, upstream
             upstream, own_output[node.outputs[0].name] = frozenset({node.name}), node.name
+        elif node.name in linears:
+            convs[node.name], upstream = (node, upstream), frozenset({node.name})
         elif node.op in ACTIVATIONS and len(set(sources)) == 1 and sources[0]:
             own_output[node.outputs[0].name] = sources[0]
         elif node.op == "Add" and len(operands) == 2:
@@ -61,11 +92,25 @@ def find_layers(graph: gs.Graph) -> list[Layer]:
                     break
         feeders.update({tensor.name: upstream for tensor in node.outputs})
     weighed = convs.keys() & _with_gradient(graph)
+    skips = {add.inputs[side].name for add, _ in residuals.values() for side in (0, 1)}
+    weighed -= {name for name in linears if convs[name][0].inputs[0].name in skips}
     return [
-        Layer(conv, *residuals.get(name, (None, 0)), upstream & weighed)
+        Layer(conv, *residuals.get(name, (None, 0)), upstream & weighed, tied=_tied(conv, upstream & weighed & linears))
         for name, (conv, upstream) in convs.items()
         if name in weighed
     ]
+
+
+def _tied(node: gs.Node, linear_feeders: frozenset[str]) -> frozenset[str]:
+    if len(linear_feeders) != 1:
+        return frozenset()
+    waiting = [node.inputs[0]]
+    while waiting:
+        for maker in waiting.pop().inputs:
+            if maker.op in ("Erf", "Gelu", "Tanh"):
+                return linear_feeders
+            waiting += maker.inputs if maker.op in ("Mul", "Add", "Reshape") else []
+    return frozenset()
 
 
 def _with_gradient(graph: gs.Graph) -> set[str]:

@@ -30,7 +30,7 @@ class RoundedWeights:
 
 
 def round_weights(layer: Layer, moments: PatchMoments, gains: Tensor | None) -> RoundedWeights:
-    weights, covariance = torch.tensor(layer.conv.inputs[1].values), moments.covariance().cpu()
+    weights, covariance = torch.tensor(layer.as_conv.inputs[1].values), moments.covariance().cpu()
     shape, groups, (blocks, size, _) = weights.shape, layer.conv.attrs.get("group", 1), covariance.shape
     if gains is not None:
         weights = (weights.unflatten(0, (groups, -1)) / gains.view(groups, 1, -1, 1, 1)).flatten(0, 1)

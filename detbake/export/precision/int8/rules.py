@@ -34,13 +34,14 @@ def _faults(node: gs.Node, in_decode: bool) -> Iterator[str]:
         if not (np.isfinite(scale.values) & (scale.values > 0)).all():
             yield "has a scale that is not a positive number"
         if isinstance(source, gs.Constant):
-            if node.attrs.get("axis") != 0 or scale.values.shape != source.values.shape[:1]:
+            axis = int(source.values.ndim == 2)  # a MatMul's weights are [inputs, outputs]
+            if node.attrs.get("axis") != axis or scale.values.shape != (source.values.shape[axis],):
                 yield "does not give each output channel of the weights its own scale"
         elif scale.values.size != 1:
             yield "gives an activation more than one scale"
         elif node.op == _DQ and not (_maker(source) == _Q and source.inputs[0].inputs[1].values == scale.values):
             yield "does not undo a Q of the same scale"
-    elif node.op == "Conv":
+    elif node.op in ("Conv", "MatMul"):
         if (_maker(node.inputs[0]) == _DQ) != (_maker(node.inputs[1]) == _DQ):
             yield "has only one of its input and its weights quantized"
         if any(_maker(bias) == _DQ for bias in node.inputs[2:]):

@@ -133,7 +133,7 @@ def _best_alone(
 def _weight_error(layer: Layer, statistics: Statistics, gains: Tensor) -> float:
     """The error of rounding the weights, if the layer's input is multiplied by `gains`."""
     groups = layer.conv.attrs.get("group", 1)
-    weights = torch.tensor(layer.conv.inputs[1].values).abs().amax((2, 3)).unflatten(0, (groups, -1))
+    weights = torch.tensor(layer.as_conv.inputs[1].values).abs().amax((2, 3)).unflatten(0, (groups, -1))
     steps = (weights / gains.view(groups, 1, -1)).amax(2) / LEVELS
     variances = statistics.moments[layer.name].variances().cpu().view(len(gains), -1).sum(1) * gains.square()
     noise = steps.square() / 12 * variances.view(groups, -1).sum(1, keepdim=True)

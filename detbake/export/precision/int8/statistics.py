@@ -51,18 +51,22 @@ class Statistics:
     _random: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     def on_read(self, layer: Layer, tensor: str, values: Tensor, gradient: Tensor) -> None:
+        """Count the magnitudes of a tensor that `layer` reads."""
+        values, gradient = layer.planes(values), layer.planes(gradient)
         channels = torch.arange(values.shape[1], dtype=torch.int32, device=values.device)
         counted = weighted_histogram(values, gradient, lambda by_pixel: channels, len(channels))
         self.histograms[tensor] = self.histograms.get(tensor, 0) + counted
 
     def on_output(self, layer: Layer, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> None:
-        name, weight_shape = layer.name, layer.conv.inputs[1].shape
+        """Weigh the layer's output channels, and sample the patches of its input."""
+        name, weight_shape = layer.name, layer.as_conv.inputs[1].shape
+        inputs, gradient = layer.planes(inputs), layer.planes(gradient)
         squares = _by_pixel(gradient).square()
         self.output_weights[name] = self.output_weights.get(name, 0) + squares.sum(0).cpu()
         self.multiply_adds[name] = squares.numel() * weight_shape[1] * weight_shape[2] * weight_shape[3]
         positions = torch.multinomial(pixel_importance(gradient).cpu(), _PATCHES, True, generator=self._random)
-        patches = _patches(layer.conv, inputs, positions.to(inputs.device), gradient.shape[3])
-        blocks = patches.view(_PATCHES, -1, block_size(layer.conv)).transpose(0, 1)
+        patches = _patches(layer.as_conv, inputs, positions.to(inputs.device), gradient.shape[3])
+        blocks = patches.view(_PATCHES, -1, block_size(layer.as_conv)).transpose(0, 1)
         if name not in self.moments:
             count, size = blocks.shape[0], blocks.shape[2]
             self.moments[name] = PatchMoments(0, blocks.new_zeros(count, size), blocks.new_zeros(count, size, size))

@@ -1,4 +1,4 @@
-"""INT8 for TensorRT: symmetric Q/DQ before each convolution, in a network that is otherwise FP16."""
+"""INT8 for TensorRT: symmetric Q/DQ before each convolution and linear layer, in a network that is otherwise FP16."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 from detbake.export.precision.half import HalfPlan, to_half
 from detbake.export.precision.int8.calibration import Calibration
 from detbake.export.precision.int8.layout import Layer, find_layers
+from detbake.export.precision.int8.linear import follows_attention, quantize_linear
 from detbake.export.precision.int8.scales import Scaling, choose_scalings
 from detbake.export.precision.int8.statistics import Statistics
 from detbake.graph.builder import Builder
@@ -24,7 +25,8 @@ class TensorRtScheme:
         return Statistics()
 
     def layers(self) -> list[Layer]:
-        return find_layers(self.network)
+        """TensorRT 11 is reported to give wrong values for an INT8 projection of FP16 attention, so none is one."""
+        return find_layers(self.network, is_barred=follows_attention)
 
     def in_float(self, calibration: Calibration) -> set[str]:
         return set()
@@ -48,10 +50,15 @@ def _to_int8(network: gs.Graph, calibration: Calibration, in_float: Collection[s
             node = nodes[reader.name]
             source = node.inputs[index]
             if source.name not in quantized:  # one pair serves all readers, so the tensor is written once, in INT8
-                quantized[source.name] = _quantize(b, source, calibration.scalings[reader.inputs[index].name])
+                scaling = calibration.scalings[reader.inputs[index].name]
+                quantized[source.name] = _quantize(b, source, scaling, (-1,) if layer.is_linear else (1, -1, 1, 1))
             node.inputs[index] = quantized[source.name]
 
         conv, weights = nodes[layer.name], calibration.weights[layer.name]
+        if layer.is_linear:
+            error = calibration.mean_errors[layer.name].numpy()
+            quantize_linear(b, conv, weights.values.numpy(), weights.steps.numpy(), error)
+            continue
         dtype = conv.inputs[1].dtype  # FP32 where FP16 would overflow
         steps = weights.steps.numpy().astype(dtype)
         weight = b.op("DequantizeLinear", weights.values.numpy(), steps, np.zeros(len(steps), np.int8), axis=0)
@@ -61,8 +68,8 @@ def _to_int8(network: gs.Graph, calibration: Calibration, in_float: Collection[s
     return graph.cleanup().toposort()
 
 
-def _quantize(b: Builder, tensor: gs.Tensor, scaling: Scaling) -> gs.Tensor:
+def _quantize(b: Builder, tensor: gs.Tensor, scaling: Scaling, channels: tuple[int, ...]) -> gs.Tensor:
     step, zero = np.array(scaling.step, tensor.dtype), np.int8(0)
     if scaling.gains is not None:
-        tensor = b.op("Mul", tensor, scaling.gains.numpy().astype(step.dtype).reshape(1, -1, 1, 1))
+        tensor = b.op("Mul", tensor, scaling.gains.numpy().astype(step.dtype).reshape(channels))
     return b.op("DequantizeLinear", b.op("QuantizeLinear", tensor, step, zero), step, zero)

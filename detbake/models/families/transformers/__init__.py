@@ -1,0 +1,1 @@
+"""The DETRs of the transformers library, which run in its own modules."""

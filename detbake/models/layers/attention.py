@@ -1,0 +1,42 @@
+"""Making torch's attention traceable."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_CAUSAL_POSITION = 5
+"""Of `is_causal`, among the arguments of `scaled_dot_product_attention`."""
+
+
+@contextmanager
+def traceable_attention() -> Iterator[None]:
+    """Within it, torch's transformer layers take their plain path, and not the fused kernels that ONNX lacks."""
+    was_fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with _PlainFlags():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
+class _PlainFlags(TorchFunctionMode):
+    """While tracing, a flag that is computed from a shape is a tensor, which attention refuses."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = list(args), dict(kwargs or {})
+        if func in (functional.scaled_dot_product_attention, functional.multi_head_attention_forward):
+            kwargs |= {flag: bool(kwargs[flag]) for flag in ("is_causal", "enable_gqa") if flag in kwargs}
+        if func is functional.scaled_dot_product_attention:
+            if len(args) > _CAUSAL_POSITION:
+                args[_CAUSAL_POSITION] = bool(args[_CAUSAL_POSITION])
+            if isinstance(kwargs.get("scale"), Tensor):
+                kwargs["scale"] = float(kwargs["scale"])
+        return func(*args, **kwargs)
