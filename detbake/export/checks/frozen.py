@@ -9,6 +9,7 @@ from detbake.core.errors import InputError
 from detbake.core.metadata import Metadata
 from detbake.core.settings import Size, format_size
 from detbake.core.tensors import PIXELS
+from detbake.export.checks.selections import reference_heads, with_selections
 from detbake.graph.artifact import to_onnx
 from detbake.graph.session import cpu_session
 from detbake.images.letterbox import normalise
@@ -19,7 +20,7 @@ from detbake.models.model import Model
 def require_nothing_frozen(network: gs.Graph, model: Model, metadata: Metadata) -> None:
     """Raises InputError unless the traced `network` follows `model` to each shape that the artifact is to take."""
     try:
-        session = cpu_session(to_onnx(network.copy()).SerializeToString())
+        session = cpu_session(to_onnx(with_selections(network)).SerializeToString())
     except Exception as error:  # onnxruntime's errors share no base class
         raise InputError(f"the network has an operator that onnxruntime cannot load: {error}") from error
     causes = _causes(model)
@@ -73,10 +74,11 @@ def _fault(session: ort.InferenceSession, model: Model, batch: int, size: Size) 
         heads = session.run(None, {PIXELS: pixels})
     except Exception as error:  # onnxruntime's errors share no base class
         return f"fails ({' '.join(str(error).split())[-160:]})"
-    for head, expected in zip(heads, model.network(torch.tensor(pixels)), strict=True):
+    count = len(model.decoder.head_names)
+    for head, expected in zip(heads[:count], reference_heads(model, pixels, heads[count:], 0.01), strict=True):
         if head.shape != expected.shape:
             return f"gives the shape {list(head.shape)} in place of {list(expected.shape)}"
         # Only a gross error is put down to tracing. The export's own check judges smaller ones.
-        if not np.linalg.norm(head - expected.numpy()) <= 0.01 * np.linalg.norm(expected) + 1e-4:
+        if not np.linalg.norm(head - expected) <= 0.01 * np.linalg.norm(expected) + 1e-4:
             return "gives other values than the original"
     return None

@@ -9,6 +9,7 @@ import onnx
 from detbake.core.errors import StageError
 from detbake.core.metadata import Metadata
 from detbake.core.tensors import INPUT_NAME, THRESHOLD_NAME, Tensors, candidate_names
+from detbake.export.checks.selections import network_selections
 from detbake.graph.session import cpu_session, run_by_name
 from detbake.images.letterbox import as_input
 from detbake.models.model import Model
@@ -24,6 +25,8 @@ class Stages:
     heads: list[np.ndarray]
     """Whole maps; none if the run had a threshold."""
     candidates: Tensors
+    selections: list[np.ndarray]
+    """The indices of each top-k inside the network."""
 
 
 class Probe:
@@ -33,7 +36,8 @@ class Probe:
         self.model, self.metadata = model, metadata
         self.selects_by_score = any(tensor.name == THRESHOLD_NAME for tensor in exported.graph.initializer)
         self._input, self._candidates = _network_input(exported), candidate_names(model.decoder.fields)
-        self._names = [self._input, *model.decoder.head_names, *self._candidates]
+        self._selections = network_selections(exported)
+        self._names = [self._input, *model.decoder.head_names, *self._candidates, *self._selections]
         tensors = {INPUT_NAME, *(name for node in exported.graph.node for name in node.output)}
         if absent := [name for name in self._names if name not in tensors]:
             raise StageError(
@@ -62,7 +66,8 @@ class Probe:
                 seen |= {name: seen[name].T.reshape(1, -1, *grid) for name in level.values() if seen[name].ndim == 2}
         heads = [seen[name] for name in self.model.decoder.head_names] if threshold is None else []
         # Where the pixels are the input itself, onnxruntime 1.23 gives a view that outlives the feed.
-        return Stages(images, seen[self._input].copy(), heads, {name: seen[name] for name in self._candidates})
+        pixels, candidates = seen[self._input].copy(), {name: seen[name] for name in self._candidates}
+        return Stages(images, pixels, heads, candidates, [seen[name] for name in self._selections])
 
 
 def _without_nms(exported: onnx.ModelProto, candidates: Sequence[str]) -> onnx.ModelProto:

@@ -4,6 +4,7 @@ Comparing final detections alone would pass any graph on an image with no object
 reference on values that always exist: raw heads, decoded candidates, and NMS over a crowd made from them.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from detbake.core.metadata import Metadata
 from detbake.core.settings import Precision, Size
 from detbake.core.tensors import Tensors, detection_layouts
 from detbake.export.checks.probe import Probe, Stages
+from detbake.export.checks.selections import reference_heads
 from detbake.export.targets import target_named
 from detbake.graph.artifact import to_onnx
 from detbake.graph.session import cpu_session, run_by_name
@@ -57,7 +59,8 @@ def check_export(exported: onnx.ModelProto, model: Model, metadata: Metadata, im
     for batch in probes:
         rows = np.arange(metadata.batch or 2) % len(batch)
         seen = probe.run(batch[rows])
-        check_heads(seen.heads, model, normalise(batch[: len(rows)], metadata.preprocess), metadata.precision)
+        pixels = normalise(batch[: len(rows)], metadata.preprocess)
+        check_heads(seen.heads, model, pixels, metadata.precision, seen.selections)
         check_candidates(probe, seen)
     if metadata.nms_form != "none":
         check_nms(exported, seen.candidates, metadata)
@@ -73,10 +76,16 @@ def check_candidates(probe: Probe, seen: Stages) -> None:
         _check_decode(heads, few.candidates, probe.model, size, threshold)
 
 
-def check_heads(heads: list[np.ndarray], model: Model, pixels: np.ndarray, precision: Precision) -> None:
+def check_heads(
+    heads: list[np.ndarray],
+    model: Model,
+    pixels: np.ndarray,
+    precision: Precision,
+    selections: Sequence[np.ndarray] = (),
+) -> None:
     """Compare raw heads with PyTorch's for float32 `pixels` [N, 3, H, W]. A longer batch repeats those images."""
     tolerance, kinds = HEAD_TOLERANCE[precision], model.decoder.head_kinds
-    references = [head.numpy() for head in model.network(torch.from_numpy(pixels))]
+    references = reference_heads(model, pixels, selections, tolerance)
     # A level may be a single cell whose values hardly vary, so the deviation of all heads of its kind is the floor.
     floors = {
         kind: spread_of(

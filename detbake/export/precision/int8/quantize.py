@@ -50,7 +50,7 @@ def quantize(
     given = scheme.in_float(calibration) if budget.min_int8 is None else set()
 
     failures: list[tuple[float, Quantization, list[str]]] = []
-    for float_share in budget.float_shares:
+    for float_share in calibration.float_shares(budget):
         allowed = float_share + sum(shares[name] for name in given)
         in_float = choose_float_layers(layers, calibration.harms, shares, allowed, not failures, given)
         graph = scheme.rewrite(calibration, {*in_float, *scheme.elsewhere})
@@ -80,7 +80,7 @@ def _report(network: gs.Graph, calibration: Calibration, in_float: Collection[st
     extra_scales = sum(len({scaling.step for scaling in group if scaling.gains is None} or {0}) - 1 for group in groups)
     return Quantization(
         photos=images,
-        int8_share=round(1 - sum(calibration.shares[name] for name in in_float), 4),
+        int8_share=round(calibration.int8_share(in_float), 4),
         boundaries=count_boundaries(layers, in_float),
         rescaled_tensors=extra_scales + sum(calibration.scalings[name].gains is not None for name in used),
         float_layers=tuple(name for name in ranked if name in in_float),

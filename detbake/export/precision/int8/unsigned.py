@@ -13,6 +13,7 @@ from detbake.export.passes.upsampling import repeats_pixels
 from detbake.export.precision.half import value_nodes
 from detbake.export.precision.int8.calibration import Calibration
 from detbake.export.precision.int8.layout import MOVES_VALUES, Layer, find_layers, scale_groups
+from detbake.export.precision.int8.linear import quantize_linear
 from detbake.export.precision.int8.scales import CLIP_PENALTY, MOST_HEADROOM, Scaling, typical_error
 from detbake.export.precision.int8.statistics import MAGNITUDES, Statistics, weighted_histogram
 from detbake.graph.builder import Builder
@@ -34,7 +35,7 @@ class SignedStatistics(Statistics):
 
     def on_read(self, layer: Layer, tensor: str, values: Tensor, gradient: Tensor) -> None:
         """See `Observer`."""
-        counted = weighted_histogram(values, gradient, lambda by_pixel: by_pixel < 0, 2)
+        counted = weighted_histogram(layer.planes(values), layer.planes(gradient), lambda by_pixel: by_pixel < 0, 2)
         self.histograms[tensor] = self.histograms.get(tensor, 0) + counted
 
     def on_output(self, layer: Layer, inputs: Tensor, outputs: Tensor, gradient: Tensor) -> None:
@@ -58,7 +59,7 @@ class CpuScheme:
 
     def layers(self) -> list[Layer]:
         """See `Scheme`."""
-        return [replace(layer, rounds_output=True) for layer in find_layers(self.network)]
+        return [replace(layer, rounds_output=not layer.is_linear, tied=frozenset()) for layer in find_layers(self.network)]
 
     def in_float(self, calibration: Calibration) -> set[str]:
         """The first layers, for as long as floats are faster, and the heads, whose logits would tie in 256 steps."""
@@ -82,6 +83,7 @@ class CpuScheme:
         """See `Scheme`."""
         graph, scalings = self.network.copy(), dict(calibration.scalings)
         integer = _integer_nodes(graph, scalings, {layer.name for layer in calibration.layers} - set(in_float))
+        integer |= {layer.name for layer in calibration.layers if layer.is_linear} - set(in_float)
         b, readable = Builder(graph, "int8"), {}
         for node in list(graph.nodes):
             for index, tensor in enumerate(node.inputs):
@@ -99,6 +101,9 @@ class CpuScheme:
                 conv = next(node for node in graph.nodes if node.name == layer.name)
                 weights = calibration.weights[layer.name]
                 steps = weights.steps.numpy()
+                if layer.is_linear:  # onnxruntime has a kernel from integers to floats for these
+                    quantize_linear(b, conv, weights.values.numpy(), steps, calibration.mean_errors[layer.name].numpy())
+                    continue
                 bias_steps = steps * np.float32(scalings[layer.conv.inputs[0].name].step)
                 bias = (weights_of(layer.conv)[1] - calibration.mean_errors[layer.name].numpy()) / bias_steps
                 whole_bias = bias.astype(float).round().clip(-(1 << 30), 1 << 30).astype(np.int32)
