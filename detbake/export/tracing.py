@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 import onnxslim
@@ -24,9 +25,9 @@ from detbake.export.targets import target_named
 from detbake.graph.artifact import IR_VERSION, to_onnx
 from detbake.models.heads.decoder import Decoder
 from detbake.models.heads.function import FunctionDecoder
-from detbake.models.layers.attention import traceable_attention
 from detbake.models.layers.blocks import Wired
 from detbake.models.layers.deformable import StandardDeformableConvs
+from detbake.models.layers.traceable import traceable_transformers
 from detbake.models.model import Model
 
 BATCH, HEIGHT, WIDTH = "batch", "height", "width"
@@ -124,7 +125,7 @@ def _standardised(network: nn.Module) -> nn.Module:
     """A user's network under its own layer names, with operators that ONNX lacks written in those that it has."""
 
     def forward(x: Tensor) -> list[Tensor]:
-        with StandardDeformableConvs(), traceable_attention():
+        with StandardDeformableConvs(), traceable_transformers():
             return network.forward(x)
 
     twin = copy.copy(network)
@@ -171,7 +172,20 @@ def trace(
         )
         traced = onnx.load_from_string(buffer.getvalue())
         traced.ir_version = IR_VERSION
-        return gs.import_onnx(onnxslim.slim(traced))
+        return _without_float64(gs.import_onnx(onnxslim.slim(traced)))
+
+
+def _without_float64(graph: gs.Graph) -> gs.Graph:
+    """TensorRT has no float64, to which the exporter promotes some arithmetic on shapes."""
+    for tensor in graph.tensors().values():
+        if tensor.dtype == np.float64 and isinstance(tensor, gs.Constant):
+            tensor.values = tensor.values.astype(np.float32)
+        elif tensor.dtype == np.float64:
+            tensor.dtype = np.dtype(np.float32)
+    for node in graph.nodes:
+        if node.op == "Cast" and node.attrs["to"] == onnx.TensorProto.DOUBLE:
+            node.attrs["to"] = onnx.TensorProto.FLOAT
+    return graph
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor
@@ -18,15 +19,17 @@ from detbake.export.precision.simulator import Simulator, execute
 from detbake.models.model import Model
 
 
-def selections_in(graph: gs.Graph) -> list[gs.Tensor]:
-    """The indices [B, ...] of each TopK that something reads."""
-    return [node.outputs[1] for node in graph.nodes if node.op == "TopK" and node.outputs[1].outputs]
+def network_selections(exported: onnx.ModelProto) -> list[str]:
+    """The names of an artifact's selections: the indices [B, ...] of each TopK in its network that something reads."""
+    nodes = [node for node in exported.graph.node if node.name.startswith("network/")]
+    read = {name for node in nodes for name in node.input}
+    return [node.output[1] for node in nodes if node.op_type == "TopK" and node.output[1] in read]
 
 
 def with_selections(network: gs.Graph) -> gs.Graph:
     """A copy that gives its selections after its heads."""
     network = network.copy()
-    for indices in selections_in(network):
+    for indices in [node.outputs[1] for node in network.nodes if node.op == "TopK" and node.outputs[1].outputs]:
         indices.dtype = np.dtype(np.int64)
         network.outputs.append(indices)
     return network
@@ -41,7 +44,7 @@ def reference_heads(
     Args:
         model: The reference.
         pixels: float32 [N, 3, H, W].
-        selections: The graph's `selections_in` for those pixels. Rows past the first N are ignored.
+        selections: The graph's, for those pixels. Rows past the first N are ignored.
         tolerance: The RMS shortfall of the selected scores, over the standard deviation of all scores, up to which a
             selection is followed. Past it the reference keeps its own, and the heads differ.
     """
