@@ -44,6 +44,7 @@ from detbake.images.sources import list_images
 from detbake.labels.names import read_names
 from detbake.models.families.custom.loader import CustomModel
 from detbake.models.formats.hubs import locate
+from detbake.models.heads.field_codings import overlap_rule
 from detbake.models.loading import load_checkpoint
 from detbake.models.model import Model
 from detbake.models.norm_statistics import doubts
@@ -123,7 +124,7 @@ def export_onnx(
         "max_candidates": max_candidates,
     }
     settings = replace(
-        _with_iou(model.nms, iou, bool(agnostic)), **{name: value for name, value in given.items() if value is not None}
+        _with_iou(model, iou, bool(agnostic)), **{name: value for name, value in given.items() if value is not None}
     )
     usual: NmsForm = "static" if settings.rule != "iou" else maker.nms_form
     form = usual if nms == "auto" else nms
@@ -176,11 +177,12 @@ def _input_size(model: Model, requested: SizeLike | None, dynamic: bool) -> Size
     return size
 
 
-def _with_iou(own: NmsSettings, iou: float | None, agnostic: bool) -> NmsSettings:
+def _with_iou(model: Model, iou: float | None, agnostic: bool) -> NmsSettings:
     """To ask for a threshold is to ask for suppression that has one."""
+    own = model.nms
     if iou is not None and own.rule in ("matrix", "none"):
         log.info("With --iou, greedy suppression takes the place of this model's own rule (%s)", own.rule)
-        return replace(own, rule="iou", iou=float(iou))
+        return replace(own, rule=overlap_rule(model.decoder.fields), iou=float(iou))
     if agnostic and own.rule == "none":  # at an IoU of 1, which leaves each box its best class
         return replace(own, rule="iou")
     return own if iou is None else replace(own, iou=float(iou))

@@ -112,3 +112,29 @@ def share_matched(expected, found, pixels, score):
     is_near = np.abs(boxes[:, None] - found.boxes).max(2) <= pixels
     is_same = is_near & (np.abs(scores[:, None] - found.scores) <= score) & (labels[:, None] == found.class_ids)
     return is_same.any(1).mean()
+
+
+def save_ultralytics(path, resnet=False):
+    """Write a small RT-DETR as Ultralytics' trainer does, and return it. Between them, the two have all its blocks."""
+    from ultralytics.nn.tasks import RTDETRDetectionModel
+
+    hgnet = [
+        [-1, 1, "HGStem", [8, 16]],
+        [-1, 1, "DWConv", [16, 3, 2, 1, False]],
+        [-1, 2, "HGBlock", [8, 32, 3]],
+        [-1, 1, "DWConv", [32, 3, 2, 1, False]],
+        [-1, 2, "HGBlock", [8, 32, 5, True, True]],
+    ]
+    residual = [
+        [-1, 1, "ResNetLayer", [3, 8, 1, True, 1]],
+        [-1, 1, "ResNetLayer", [8, 4, 1, False, 1]],
+        [-1, 1, "ResNetLayer", [16, 8, 2, False, 2]],
+        [-1, 1, "ResNetLayer", [32, 8, 2, False, 1]],
+        [-1, 1, "Conv", [32, 1, 1]],
+    ]
+    head = [[-1, 1, "AIFI", [32, 2]], [-1, 2, "RepC3", [32]], [[2, 6], 1, "RTDETRDecoder", ["nc", 32, 20, 4, 2, 2, 32]]]
+    config = {"nc": len(NAMES), "backbone": residual if resnet else hgnet, "head": head}
+    model = seed_weights(RTDETRDetectionModel(config, verbose=False))
+    model.names = dict(enumerate(NAMES))
+    torch.save({"model": model, "train_args": {"imgsz": 128, "task": "detect"}}, path)
+    return model

@@ -14,7 +14,8 @@ from detbake.export.precision.sensitive import sensitive_nodes, since_last_produ
 from detbake.export.precision.simulator import Simulator, execute, is_opaque, operands_of
 from detbake.graph.builder import Builder
 
-_LARGEST_SAFE = float(np.finfo(np.float16).max) / 8
+_LARGEST = float(np.finfo(np.float16).max)
+_LARGEST_SAFE = _LARGEST / 8
 """The margin is for images that drive a tensor harder than the measured ones did."""
 _SMALLEST_SAFE = float(np.finfo(np.float16).smallest_normal) * 16
 """A tensor whose peak is below this has most of its values among the subnormals."""
@@ -86,15 +87,23 @@ def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
         peak = peaks.get(tensor.name, 0)
         return peak > _LARGEST_SAFE or 0 < peak < _SMALLEST_SAFE
 
+    def operands(node: gs.Node) -> list[gs.Tensor]:
+        """Without the bounds of a Clip, if FP16 holds them: D-FINE clips to FP16's own limits."""
+        bounds = [tensor for tensor in node.inputs[1:] if isinstance(tensor, gs.Constant)] if node.op == "Clip" else []
+        is_held = bounds and all(abs(bound.values) == _LARGEST for bound in bounds)
+        return node.inputs[:1] if is_held else node.inputs
+
+    sensitive = sensitive_nodes(graph)
     fragile = frozenset(
         node.name
         for node in value_nodes(graph)
-        if any(is_fragile(tensor, index == 1) for index, tensor in enumerate([*node.inputs, *node.outputs]))
+        if node.name not in sensitive
+        and any(is_fragile(tensor, index == 1) for index, tensor in enumerate([*operands(node), *node.outputs]))
     )
     means = {name: total / count for name, total in sums.items()}
     # A product writes its result in its own type, so the one that makes the logits must stay in FP32 too.
     coarse |= {n.name for n in graph.nodes if n.op == "MatMul" and any(r.name in coarse for r in n.outputs[0].outputs)}
-    return HalfPlan(fragile | sensitive_nodes(graph) | coarse | opaque, fragile, means)
+    return HalfPlan(fragile | sensitive | coarse | opaque, fragile, means)
 
 
 def _is_too_sharp(logits: Tensor, weights: Tensor, axis: int) -> bool:

@@ -18,7 +18,7 @@ from detbake.models.families.paddle import ppyolo, ppyoloe
 from detbake.models.families.source import Source
 from detbake.models.families.torchvision import retinanet, ssd
 from detbake.models.families.transformers import loader as transformers
-from detbake.models.families.yolo import yolov5, yolov8
+from detbake.models.families.yolo import rtdetr, yolov5, yolov8
 from detbake.models.families.yolo.network import is_ultralytics
 from detbake.models.families.yolox import loader as yolox
 from detbake.models.formats.checkpoint import Checkpoint, read_checkpoint
@@ -52,10 +52,17 @@ class Family:
 FAMILIES = {
     "yolov7": Family(yolov5.is_v5_or_v7, partial(yolov5.load, v7=True), yolov5.has_v7_layers),
     "yolov5": Family(yolov5.is_v5_or_v7, partial(yolov5.load, v7=False)),
+    "rt-detr-ultralytics": Family(rtdetr.is_rtdetr, rtdetr.load),
+    "yolov10": Family(
+        yolov8.has_nms_free_head, partial(yolov8.load, nms_free=True), partial(yolov8.has_layers, kinds={"v10Detect"})
+    ),
     "yolo26": Family(yolov8.has_nms_free_head, partial(yolov8.load, nms_free=True)),
+    "yolo12": Family(is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"A2C2f"})),
+    "yolov9": Family(is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"RepNCSPELAN4"})),
     "yolo11": Family(is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"C3k2"})),
     "yolov8": Family(is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"C2f", "C2", "C3Ghost"})),
     "yolov5u": Family(is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"C3"})),
+    "yolov6": Family(is_ultralytics, yolov8.load, partial(yolov8.has_layers, kinds={"ConvTranspose2d"})),
     "yolov3u": Family(is_ultralytics, yolov8.load),
     "yolox-legacy": Family(yolox.is_yolox, partial(yolox.load, legacy=True), yolox.is_legacy),
     "yolox": Family(yolox.is_yolox, partial(yolox.load, legacy=False)),

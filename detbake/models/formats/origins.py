@@ -34,6 +34,9 @@ YOLO_CLASSES = {
     "C2fAttn MaxSigmoidAttnBlock BNContrastiveHead Residual SwiGLUFFN SAVPE",
     r"ultralytics\.nn\.tasks": "DetectionModel SegmentationModel PoseModel OBBModel YOLOv10DetectionModel "
     "WorldModel YOLOEModel YOLOESegModel",
+    r"ultralytics\.nn\.(modules\.(block|conv|head|transformer)|tasks)": "RTDETRDetectionModel RTDETRDecoder "
+    "HGStem HGBlock LightConv RepC3 ResNetLayer ResNetBlock AIFI MLP MSDeformAttn "
+    "DeformableTransformerDecoder DeformableTransformerDecoderLayer",
 }
 """For each pattern of module names, the classes there whose forward passes detbake knows."""
 

@@ -20,6 +20,9 @@ _SETTINGS: dict[str, tuple[str, ...]] = {
     "LeakyReLU": ("negative_slope",),
     "PReLU": ("num_parameters",),
     "ELU": ("alpha",),
+    "GELU": ("approximate",),
+    "LayerNorm": ("normalized_shape", "eps", "elementwise_affine"),
+    "Embedding": ("num_embeddings", "embedding_dim"),
     **dict.fromkeys(("Identity", "SiLU", "ReLU", "ReLU6", "Hardswish", "Mish", "Sigmoid"), ()),
 }
 _ALIASES = {"SyncBatchNorm": "BatchNorm2d", "NonDynamicallyQuantizableLinear": "Linear", "_LinearWithBias": "Linear"}
@@ -33,7 +36,7 @@ def rebuild_torch_layer(saved: SavedModule) -> nn.Module:
     if kind not in _SETTINGS:
         raise unknown_layer(saved)
     saved.require_only(*saved.tensors())
-    arguments = [saved.setting(name) for name in _SETTINGS[kind]]
+    arguments = [saved.get(name, "none") if name == "approximate" else saved.setting(name) for name in _SETTINGS[kind]]
     if kind in ("Linear", *_LAST_SETTINGS):
         # A layer without a bias records None; one that lost its bias records nothing.
         arguments.append(saved.get("_parameters").get("bias", True) is not None)

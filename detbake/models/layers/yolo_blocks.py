@@ -15,6 +15,7 @@ from detbake.models.formats.origins import replaced_forward, unknown_layer
 from detbake.models.formats.saved import SavedModule
 from detbake.models.layers.blocks import Wired, chain, pooling_pyramid, space_to_depth
 from detbake.models.layers.recipe import Recipe, halves, in_sequence, residual
+from detbake.models.layers.rtdetr import RTDETR_RECIPES
 from detbake.models.layers.torch_layers import rebuild_torch_layer
 from detbake.models.layers.yolo_attention import ATTENTION_RECIPES, MULTIHEAD_ATTENTION
 from detbake.models.layers.yolo_gelan import FUSED_REPCONV, GELAN_RECIPES, REPCONV
@@ -131,6 +132,7 @@ _RECIPES: dict[str, Recipe] = {
     **ATTENTION_RECIPES,
     **GELAN_RECIPES,
     **MOBILE_RECIPES,
+    **RTDETR_RECIPES,
     **dict.fromkeys(("Conv", "DWConv"), _CONV),
     **dict.fromkeys(("C3", "C3k", "C3x", "C3SPP", "C3Ghost", "C3TR", "RepCSP"), _C3),
     **dict.fromkeys(("Bottleneck", "CrossConv", "RepBottleneck"), _BOTTLENECK),
