@@ -59,7 +59,9 @@ def export(
         float | None, Option(help="Percent of multiply-adds in int8.  [default: 90; down to 70 if accuracy needs it]")
     ] = None,
     nms: Annotated[NmsChoice, Option(help="The form of NMS in the graph.")] = "auto",
-    input: Annotated[InputType, Option(help="uint8 RGB [B,H,W,3], or upstream's float [B,3,H,W].")] = "uint8",
+    input: Annotated[
+        InputType, Option(help="uint8 RGB [B,H,W,3]; upstream's float [B,3,H,W]; or frame: uint8 RGB of any size.")
+    ] = "uint8",
     target: Annotated[
         TargetName, Option(help="cpu: optimised for onnxruntime; cannot become a TensorRT engine.")
     ] = "tensorrt",

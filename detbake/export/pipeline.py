@@ -35,11 +35,13 @@ from detbake.core.settings import (
 )
 from detbake.core.targets import TRAITS
 from detbake.export.assembly import assemble
+from detbake.export.checks.frame import add_checked_frame
 from detbake.export.checks.stages import check_export
 from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.export.precision.lowering import lower_precision
 from detbake.export.targets import target_named
 from detbake.export.tracing import trace_network
+from detbake.graph.frame import require_frame_support
 from detbake.images.sources import list_images
 from detbake.labels.names import read_names
 from detbake.models.families.custom.loader import CustomModel
@@ -139,7 +141,7 @@ def export_onnx(
         stride=model.stride,
         dynamic_size=dynamic_size or is_tight,
         batch=None if batch == "dynamic" else batch,
-        input=input,
+        input="uint8" if input == "frame" else input,  # the wrapper goes around the checked graph
         precision=precision,
         preprocess=model.preprocess,
         nms_form=form,
@@ -152,6 +154,8 @@ def export_onnx(
         reference=model.reference,
         fields=model.decoder.fields,
     )
+    if input == "frame":
+        require_frame_support(metadata)
     log.info("Loaded %s with %d classes from %s (%s)", loaded.family, model.classes, loaded.file, loaded.weights)
     for assumption in metadata.assumptions:
         log.info("Assuming %s", assumption.describe())
@@ -166,6 +170,8 @@ def export_onnx(
     probes = images.probes(2) if images else None
     check_export(exported, model, metadata, probes)
     log.info("Checked the network, decode and NMS against %s", REFERENCES[model.reference])
+    if input == "frame":
+        exported, metadata = add_checked_frame(exported, metadata)
     write_together({output: exported.SerializeToString()})
     return metadata
 
