@@ -155,6 +155,11 @@ def trace(
     axes: dict[str, dict[int, str]],
     opset: int,
 ) -> gs.Graph:
+    """Export `module` for named `examples`, with the free `axes` of each, and simplify the graph.
+
+    Raises:
+        InputError: The exporter cannot write one of its operators.
+    """
     buffer = io.BytesIO()
     with warnings.catch_warnings(), _naming_the_cause():
         # The tracer warns of its own deprecation, and of each channel count that it takes as constant.

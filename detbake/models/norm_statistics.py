@@ -50,6 +50,7 @@ class Fit:
 
     @property
     def shift(self) -> float:
+        """The mean of `shifts`."""
         return float(np.mean(list(self.shifts.values()))) if self.shifts else math.inf
 
     @property

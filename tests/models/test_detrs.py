@@ -60,8 +60,7 @@ def test_padding_is_masked_as_the_processor_masks_it(detr, target, exported):
     detector = Detector(exported(folder, conf=CONF, target=target))
     for shape in ((70, 128), (128, 50), (128, 128)):
         pixels = make_scene(shape, 5).pixels
-        # The padding is the whole level nearest to the mean, where the library's is the mean itself.
-        assert_same(detrs.detect(model, processor, pixels, CONF), detector(pixels, color="rgb"), 0.1, 1e-3)
+        assert_same(detrs.detect(model, processor, pixels, CONF), detector(pixels, color="rgb"))
 
 
 def test_a_shortest_edge_becomes_a_stated_size(tmp_path):

@@ -23,6 +23,8 @@ MOST_IMAGES = 512
 
 @dataclass(frozen=True)
 class CalibrationImages:
+    """Image files, with the metadata that says how they become inputs."""
+
     paths: Sequence[Path]
     metadata: Metadata
 
@@ -41,6 +43,7 @@ class CalibrationImages:
         return len(self.paths)
 
     def at_most(self, count: int) -> "CalibrationImages":
+        """Up to `count` of them, evenly spaced."""
         count = min(count, len(self))
         return replace(self, paths=[self.paths[index * len(self) // count] for index in range(count)])
 
@@ -54,6 +57,7 @@ class CalibrationImages:
         return replace(self, paths=fitted), replace(self, paths=self.paths[1::4])
 
     def halves(self) -> tuple["CalibrationImages", "CalibrationImages"]:
+        """The even and the odd ones."""
         return replace(self, paths=self.paths[::2]), replace(self, paths=self.paths[1::2])
 
     def canvases(self, title: str) -> Iterator[tuple[np.ndarray, Placement]]:

@@ -52,7 +52,7 @@ def lower_precision(
         network = rewrite(network.copy(), [gemm_as_matmul])
 
     def checked_half_plan() -> HalfPlan:
-        half = _plan_half(network, metadata, images)
+        half = measured_half_plan(network, metadata, images)
         rounded = run_rounded(with_selections(network), half.keep_float32, pixels)
         check_heads(rounded[:count], model, pixels, "fp16", rounded[count:])
         return half
@@ -64,7 +64,8 @@ def lower_precision(
     return quantize(scheme, model.decoder, replace(images, metadata=replace(metadata, preprocess=rule)), budget)
 
 
-def _plan_half(network: gs.Graph, metadata: Metadata, images: CalibrationImages | None) -> HalfPlan:
+def measured_half_plan(network: gs.Graph, metadata: Metadata, images: CalibrationImages | None) -> HalfPlan:
+    """What must stay in FP32, as measured on generated images and on any real ones."""
     scenes = probe_images(metadata.size, 4)[:, None]
     # Full contrast at a fine and a coarse grain drives most filters harder than an image does.
     noise = np.random.default_rng(0).integers(0, 2, scenes.shape[1:], np.uint8) * 255

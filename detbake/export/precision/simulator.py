@@ -70,6 +70,7 @@ def operands_of(node: gs.Node) -> list[gs.Tensor]:
 
 
 def execute(node: gs.Node, operands: Sequence[Any]) -> list[Tensor]:
+    """A node's outputs, from torch or, if it is opaque, from onnxruntime."""
     return list(_OpaqueNode.apply(node, *operands)) if is_opaque(node, operands) else run_in_torch(node, operands)
 
 

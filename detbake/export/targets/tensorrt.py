@@ -24,18 +24,22 @@ class TensorRtTarget(Target):
     nms_form = "plugin"
 
     def opset(self, precision: Precision) -> int:
+        """The lowest that has all that the precision needs."""
         # Q/DQ on FP16 needs 19. The others stay on 18, as onnxruntime's CUDA provider has lacked kernels for 19.
         return 19 if precision == "int8" else OPSET
 
     def to_planes(self, b: Builder, images: gs.Tensor) -> gs.Tensor:
+        """A cast, and then a transpose."""
         # TensorRT accepts no other operator on uint8, so the cast comes first.
         return b.op("Transpose", b.cast(images, np.float32), perm=[0, 3, 1, 2])
 
     def int8_scheme(
         self, network: gs.Graph, model: Model, metadata: Metadata, plan_half: Callable[[], HalfPlan]
     ) -> Scheme:
+        """Symmetric Q/DQ in an FP16 network."""
         return TensorRtScheme(network, plan_half())
 
     def check_graph(self, exported: onnx.ModelProto, model: Model, metadata: Metadata) -> None:
+        """Hold INT8 to TensorRT's rules."""
         if metadata.precision == "int8":
             check_quantization(gs.import_onnx(exported), model.decoder.head_names)

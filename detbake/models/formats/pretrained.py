@@ -24,7 +24,7 @@ def read_model_type(folder: Path, known: Collection[str]) -> str:
     """
     if not (folder / "config.json").is_file():
         raise InputError(
-            "it is a folder without config.json. Name a checkpoint, or a folder that transformers' save_pretrained wrote"
+            "it is a folder without config.json; name a checkpoint, or a folder that save_pretrained wrote"
         )
     try:
         config = json.loads(read_text(folder / "config.json", MAX_CONFIG_BYTES))

@@ -44,7 +44,7 @@ class _PlainCalls(TorchFunctionMode):
 
 
 def _resize_by_matrices(x: Tensor, options: Mapping[str, Any]) -> Tensor:
-    """The exporter has no antialiased resize. Along each axis of [B, C, H, W], that is a product with a fixed matrix."""
+    """The exporter has no antialiased resize. Along each axis of [B, C, H, W], that is a fixed matrix product."""
 
     def matrix(before: int, after: int) -> Tensor:
         identity = torch.eye(before)[None, None]

@@ -30,6 +30,8 @@ _IMAGES_FOR_ERRORS = 64
 
 @dataclass(frozen=True)
 class Calibration:
+    """Every layer's INT8 form, with what it costs and what it saves."""
+
     layers: list[Layer]
     scalings: Mapping[str, Scaling]
     """By tensor. The rest are by layer."""
@@ -63,26 +65,31 @@ class Scheme(Protocol):
     """How one runtime wants its INT8."""
 
     @property
-    def network(self) -> gs.Graph: ...
+    def network(self) -> gs.Graph:
+        """The FP32 graph."""
 
     @property
     def elsewhere(self) -> Collection[str]:
         """Convolutions that stay in float, and count toward no share."""
 
-    def statistics(self) -> Statistics: ...
+    def statistics(self) -> Statistics:
+        """An empty collector of what its scales are chosen from."""
 
-    def layers(self) -> list[Layer]: ...
+    def layers(self) -> list[Layer]:
+        """Those that it can quantize."""
 
     def in_float(self, calibration: Calibration) -> set[str]:
         """Layers that gain nothing from INT8. By default they stay in float without spending the budget."""
 
-    def scalings(self, layers: Sequence[Layer], statistics: Statistics) -> dict[str, Scaling]: ...
+    def scalings(self, layers: Sequence[Layer], statistics: Statistics) -> dict[str, Scaling]:
+        """The scale of each tensor that `layers` read, by name."""
 
     def rewrite(self, calibration: Calibration, in_float: Collection[str]) -> gs.Graph:
         """A copy of the network, with every layer but those `in_float` in INT8."""
 
 
 def calibrate(scheme: Scheme, decoder: Decoder, images: CalibrationImages) -> Calibration:
+    """Fit scales, weights and biases to `images`, and measure how much each layer harms the detections."""
     simulator, layers, statistics = Simulator(scheme.network), scheme.layers(), scheme.statistics()
     counted = [layer for layer in layers if layer.name not in scheme.elsewhere]
 

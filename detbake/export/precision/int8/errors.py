@@ -13,6 +13,8 @@ from detbake.models.formats.onnx.operators import run_in_torch
 
 
 class LayerErrors:
+    """An observer that measures given scales and weights on `images` images."""
+
     def __init__(
         self,
         layers: Sequence[Layer],
@@ -43,6 +45,7 @@ class LayerErrors:
         self._seen[name] += 1
 
     def on_read(self, layer: Layer, tensor: str, values: Tensor, gradient: Tensor) -> None:
+        """Add the effect of rounding a residual Add's input."""
         if tensor not in (layer.conv.inputs[0].name, layer.conv.outputs[0].name):  # a residual, whose gradient is first
             self._add_rounding(layer, tensor, values, gradient)
 

@@ -20,16 +20,20 @@ _STRIP = 32
 
 @dataclass(frozen=True)
 class RoundedWeights:
+    """A layer's weights as whole steps."""
+
     values: Tensor
     """int8 [outputs, inputs / groups, height, width]"""
     steps: Tensor
     """[outputs], exact in FP16."""
 
     def dequantize(self) -> Tensor:
+        """The float32 weights that they stand for."""
         return self.values * self.steps.view(-1, 1, 1, 1)
 
 
 def round_weights(layer: Layer, moments: PatchMoments, gains: Tensor | None) -> RoundedWeights:
+    """Round a layer's weights for inputs with these `moments`, which are multiplied by any `gains`."""
     weights, covariance = torch.tensor(layer.as_conv.inputs[1].values), moments.covariance().cpu()
     shape, groups, (blocks, size, _) = weights.shape, layer.conv.attrs.get("group", 1), covariance.shape
     if gains is not None:

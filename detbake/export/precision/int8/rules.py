@@ -11,6 +11,7 @@ _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 
 
 def check_quantization(graph: gs.Graph, head_names: Collection[str]) -> None:
+    """Raise CheckError, naming the node, if the graph breaks one of TensorRT's rules for Q/DQ."""
     decoding = set(head_names)
     for node in graph.nodes:
         in_decode = any(tensor.name in decoding for tensor in node.inputs)

@@ -28,6 +28,8 @@ _WIDEST_RATIO = 64
 
 @dataclass(frozen=True)
 class Scaling:
+    """How one activation is rounded to 8 bits."""
+
     step: float
     """For TensorRT, exact in FP16."""
     gains: Tensor | None = None

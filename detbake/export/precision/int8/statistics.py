@@ -33,15 +33,19 @@ class PatchMoments:
     """[blocks, size, size]"""
 
     def variances(self) -> Tensor:
+        """[blocks, size]"""
         return (self.products.diagonal(dim1=1, dim2=2) / self.count - (self.total / self.count).square()).clamp(min=0)
 
     def covariance(self) -> Tensor:
+        """[blocks, size, size]"""
         mean = self.total / self.count
         return self.products / self.count - mean[:, :, None] * mean[:, None]
 
 
 @dataclass
 class Statistics:
+    """An observer that collects what scales and weights are chosen from."""
+
     histograms: dict[str, Tensor] = field(default_factory=dict)
     """For each quantized tensor, [channels, bins]: magnitudes, weighted by their squared gradient."""
     output_weights: dict[str, Tensor] = field(default_factory=dict)
@@ -93,6 +97,7 @@ def pixel_importance(gradient: Tensor) -> Tensor:
 
 
 def block_size(conv: gs.Node) -> int:
+    """How many of a patch's values are decorrelated together: whole channels, in equal blocks."""
     _, channels, height, width = conv.inputs[1].shape
     fitting = max(1, _LARGEST_BLOCK // (height * width))
     return height * width * max(count for count in range(1, fitting + 1) if channels % count == 0)

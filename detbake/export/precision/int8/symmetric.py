@@ -17,11 +17,14 @@ from detbake.graph.builder import Builder
 
 @dataclass(frozen=True)
 class TensorRtScheme:
+    """A `Scheme` for an FP32 network and its plan for FP16."""
+
     network: gs.Graph
     half: HalfPlan
     elsewhere = ()
 
     def statistics(self) -> Statistics:
+        """Magnitudes by channel."""
         return Statistics()
 
     def layers(self) -> list[Layer]:
@@ -29,12 +32,15 @@ class TensorRtScheme:
         return find_layers(self.network, is_barred=follows_attention)
 
     def in_float(self, calibration: Calibration) -> set[str]:
+        """None: a GPU gains from INT8 in every layer."""
         return set()
 
     def scalings(self, layers: Sequence[Layer], statistics: Statistics) -> dict[str, Scaling]:
+        """Symmetric, and shared where that is cheap."""
         return choose_scalings(self.network, layers, statistics)
 
     def rewrite(self, calibration: Calibration, in_float: Collection[str]) -> gs.Graph:
+        """A copy in INT8 and FP16."""
         return _to_int8(self.network, calibration, in_float, self.half)
 
 

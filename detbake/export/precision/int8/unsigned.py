@@ -59,7 +59,9 @@ class CpuScheme:
 
     def layers(self) -> list[Layer]:
         """See `Scheme`."""
-        return [replace(layer, rounds_output=not layer.is_linear, tied=frozenset()) for layer in find_layers(self.network)]
+        return [
+            replace(layer, rounds_output=not layer.is_linear, tied=frozenset()) for layer in find_layers(self.network)
+        ]
 
     def in_float(self, calibration: Calibration) -> set[str]:
         """The first layers, for as long as floats are faster, and the heads, whose logits would tie in 256 steps."""

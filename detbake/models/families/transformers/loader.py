@@ -130,7 +130,8 @@ class _Network(nn.Module):
         contrast = (pixels - self.padding).abs().amax(1)
         (rows, height), (columns, width) = (self._image_part(contrast.amax(axis)) for axis in (2, 1))
         mask = (rows[:, :, None] & columns[:, None]).long()
-        outputs = self.model(pixel_values=pixels, pixel_mask=mask, return_dict=True)
+        # The library pads with the mean itself, which lies between two of an image's levels.
+        outputs = self.model(pixel_values=pixels * mask[:, None].float(), pixel_mask=mask, return_dict=True)
         return [outputs.pred_boxes * torch.cat([width, height, width, height], 1)[:, None], outputs.logits]
 
     def _image_part(self, contrast: Tensor) -> tuple[Tensor, Tensor]:
