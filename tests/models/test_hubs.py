@@ -42,7 +42,7 @@ def test_hugging_face_gives_a_file_of_a_revision(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("address", "message"), [("torchvision:resnet50", "ssd300_vgg16"), ("hf://acme/shapes", "hf://OWNER/REPO/FILE")]
+    ("address", "message"), [("torchvision:resnet50", "ssd300_vgg16"), ("hf://acme", "hf://OWNER/REPO/FILE")]
 )
 def test_a_bad_address(address, message):
     with pytest.raises(InputError, match=message):
