@@ -192,7 +192,7 @@ class Int8Budget:
     min_agreement: float = DEFAULT_MIN_AGREEMENT
     """0 turns every accuracy gate off."""
     min_int8: float | None = None
-    """Percent of the convolutions' multiply-adds."""
+    """Percent of all multiply-adds."""
 
     def __post_init__(self) -> None:
         # 0.9 is far likelier to be a mistaken 90 than a wish for no accuracy at all.
