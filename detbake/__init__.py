@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from detbake.models.heads.codings import AnchorBoxes, CenterSize, Distances
     from detbake.models.heads.field_codings import Keypoints, Masks, RotatedBoxes, Values
     from detbake.models.heads.scores import ScoreRule
+    from detbake.serving.deepstream import package_deepstream
     from detbake.serving.triton_repository import package_triton
     from detbake.validation.chain import validate
 
@@ -49,6 +50,7 @@ __all__ = [
     "evaluate",
     "export_onnx",
     "label_images",
+    "package_deepstream",
     "package_triton",
     "split_pages",
     "validate",
@@ -76,6 +78,7 @@ _HOMES = {
     "label_images": "deploy.labelling",
     "Tracker": "deploy.tracking",
     "detect_video": "deploy.video",
+    "package_deepstream": "serving.deepstream",
     "package_triton": "serving.triton_repository",
     "evaluate": "evaluation.evaluate",
     "split_pages": "images.pages",

@@ -27,9 +27,11 @@ from detbake.plugins.reference import efficient_nms
 
 log = logging.getLogger(__name__)
 
-_FEWEST_IMAGES, _MOST_IMAGES = 8, 32
+_FEWEST_IMAGES, _MOST_IMAGES = 8, 128
+_SCREENING_IMAGES = 24
+"""Every convention is tried on these. Only one that leads is compared with the guess on more."""
 _LEAST_GAIN = 0.1
-"""A winner's lead over every rival, as a share of the rival's evidence."""
+"""A winner's lead over the guess, as a share of the guess's evidence."""
 _LEAST_ERRORS = 3.0
 """The same lead, in standard errors over the images."""
 _BEST = NmsSettings(conf=0.05, iou=0.5, max_det=10, agnostic=True)
@@ -55,12 +57,15 @@ def try_conventions(model: Model, paths: Sequence[Path], overrides: Overrides) -
     if len(paths) < _FEWEST_IMAGES:
         log.info("Trying other preprocessing needs at least %d images; got %d", _FEWEST_IMAGES, len(paths))
         return model
-    count = min(len(paths), _MOST_IMAGES)
-    chosen = [paths[index * len(paths) // count] for index in range(count)]
+    order = np.random.default_rng(0).permutation(len(paths))[:_MOST_IMAGES]
+    chosen = [paths[index] for index in order]
 
     @cache
-    def evidence(rule: Preprocess) -> np.ndarray:
-        return np.array([_evidence(model, read_image(path), rule) for path in track(chosen, "Trying preprocessing")])
+    def measure(path: Path, rule: Preprocess) -> float:
+        return _evidence(model, read_image(path), rule)
+
+    def evidence(rule: Preprocess, count: int) -> np.ndarray:
+        return np.array([measure(path, rule) for path in track(chosen[:count], "Trying preprocessing")])
 
     rule, guesses = model.preprocess, list(model.assumptions)
     for key, choices in _CHOICES.items():
@@ -68,16 +73,15 @@ def try_conventions(model: Model, paths: Sequence[Path], overrides: Overrides) -
             continue
         if key == "placement" and "pad" in overrides:
             continue
-        best, second, *_ = sorted(choices, key=lambda choice: -evidence(replace(rule, **choice)).mean())
+        best = max(choices, key=lambda choice: evidence(replace(rule, **choice), _SCREENING_IMAGES).mean())
         winner = replace(rule, **best)
         if winner == rule:
             continue
-        if not _clearly_beats(evidence(winner), evidence(rule)):
-            log.info("%s finds a little more in the images, but not clearly; it is not taken", _flags(best))
+        counts = (_SCREENING_IMAGES, _MOST_IMAGES)
+        if not any(_clearly_beats(evidence(winner, count), evidence(rule, count)) for count in counts):
+            log.info("No other %s clearly finds more in the images; the closest is %s", key, _flags(best))
             continue
-        reason = f"as that finds clearly more in {count} images than {_describe(key, rule)}"
-        if not _clearly_beats(evidence(winner), evidence(replace(rule, **second))):
-            reason += f" (though {_describe(key, replace(rule, **second))} comes close)"
+        reason = f"as that finds clearly more in the images than {_describe(key, rule)}"
         guesses = [guess for guess in guesses if guess.key != key] + list(_assumptions(key, rule, best, reason))
         rule = winner
     return replace(model, preprocess=rule, assumptions=tuple(guesses))

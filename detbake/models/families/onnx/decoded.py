@@ -176,7 +176,7 @@ def _tables(foreign: ForeignGraph, sample: Maps) -> Iterator[_Table]:
                 for first in firsts if len(widths) == len(outputs) else ():
                     yield _Table([first, *(name for name in outputs if name != first)], rows)
         return
-    batched = {name: tensor for name, tensor in sample.items() if tensor.ndim > 1 and len(tensor) == 1}
+    batched = {name: tensor for name, tensor in sample.items() if tensor.ndim and 1 in (len(tensor), foreign.batch)}
     shapes = [[n for n in tensor.shape if n > 1] for tensor in batched.values()]
     for rows in dict.fromkeys(max(shape) for shape in shapes if len(shape) == 2):
         widths = _widths(batched, rows)
@@ -186,12 +186,13 @@ def _tables(foreign: ForeignGraph, sample: Maps) -> Iterator[_Table]:
         )
         sets = chain(product(boxes, others + single), zip(others), product(boxes, single, others))
         for names in sets:
-            if sorted(foreign.regions.frontier(outputs, names)) == sorted(names):
+            if foreign.regions.is_cut(names):
                 yield _Table(names, rows)
 
 
 def _widths(tensors: Maps, rows: int) -> dict[str, int]:
-    return {name: table.shape[2] for name, tensor in tensors.items() if (table := by_cell(tensor, rows)) is not None}
+    tables = {name: by_cell(tensor, rows) for name, tensor in tensors.items()}
+    return {name: table.shape[2] for name, table in tables.items() if table is not None and len(table) == 1}
 
 
 def _read_columns(
@@ -202,7 +203,11 @@ def _read_columns(
     if count < 5:
         raise UnreadableError("its outputs do not hold both boxes and scores")
     starts = [0, count - 4] if len(table.names) == 1 and not has_queries else [0]
-    start, layout = judging.find_boxes(tables, starts, size, has_queries)
+    # Every DETR predicts centres and sizes, which take a subtraction to become corners.
+    decode = set(foreign.regions.decoded())
+    differences = (node for node in foreign.graph.nodes if node.op == "Sub" and node.outputs[0].name in decode)
+    subtracts = any({tensor.name for tensor in node.inputs} <= decode for node in differences)
+    start, layout = judging.find_boxes(tables, starts, size, has_queries, subtracts or not has_queries)
     keypoints = judging.find_keypoints(tables[0], start, layout)
     scoring = tuple(sorted(set(range(count)).difference(range(start, start + 4), *keypoints)))
     values = tables[..., scoring].flatten(0, 1)

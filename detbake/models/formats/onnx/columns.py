@@ -112,7 +112,9 @@ def probe_images(size: Size) -> np.ndarray:
     return images
 
 
-def find_boxes(tables: Tensor, starts: Sequence[int], size: Size, are_queries: bool) -> tuple[int, BoxLayout]:
+def find_boxes(
+    tables: Tensor, starts: Sequence[int], size: Size, are_queries: bool, may_be_corners: bool
+) -> tuple[int, BoxLayout]:
     """The first column and the layout of the boxes in `tables` [3, N, columns], which are for the `probe_images`.
 
     Raises:
@@ -124,7 +126,8 @@ def find_boxes(tables: Tensor, starts: Sequence[int], size: Size, are_queries: b
     changed = changes.topk(min(tables.shape[1], max(3, tables.shape[1] // 100))).indices
     for start in starts:
         values = tables[0, :, start : start + 4]
-        is_ordered = bool((values[:, 2:] >= values[:, :2]).all(1).float().mean() > 0.9)
+        share = float((values[:, 2:] >= values[:, :2]).all(1).float().mean())
+        is_ordered = may_be_corners and share > (0.98 if are_queries else 0.9)
         for layout in (layout for layout in box_layouts(size) if (layout.form == "corners") == is_ordered):
             low, high = layout.read(values).split(2, 1)
             centers = (low + high) / 2 / extent

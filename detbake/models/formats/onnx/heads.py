@@ -64,7 +64,7 @@ class ForeignGraph:
             else:
                 tensors[name].to_constant(values)
         graph.inputs = [tensors[name] for name in heads]
-        return Tail(graph.cleanup(), size)
+        return Tail(graph.cleanup(), size, self.batch)
 
     def body(self, heads: Sequence[str]) -> gs.Graph:
         """From three channels to `heads`, no longer tied to a batch or, as far as its constants allow, a size."""

@@ -53,6 +53,14 @@ class Regions:
                 waiting += self._sources[name]
         return [name for name in (*(t.name for t in self._graph.inputs), *self._sources) if name in found]
 
+    def is_cut(self, names: Collection[str]) -> bool:
+        """Whether the graph's outputs are computed from all of `names` alone, and none of those from another."""
+        if sorted(self.frontier((output.name for output in self._graph.outputs), names)) != sorted(names):
+            return False
+        return all(
+            set(self.frontier(self._sources[name], names)).isdisjoint(names) for name in set(names) - self.network
+        )
+
     def decoded(self) -> list[str]:
         """The varying tensors from the network's last up to the selection, the latest first."""
         last = set(self.frontier(output.name for output in self._graph.outputs))

@@ -24,10 +24,9 @@ EMPTY = -14.0
 class Tail:
     """A graph from a file's heads to its outputs, for an input of `size`."""
 
-    def __init__(self, graph: gs.Graph, size: Size) -> None:
-        self.graph, self.size = graph, size
-        self.shapes = {head.name: (1, *head.shape[1:]) for head in graph.inputs}
-        self.batch: int = graph.inputs[0].shape[0]
+    def __init__(self, graph: gs.Graph, size: Size, batch: int) -> None:
+        self.graph, self.size, self.batch = graph, size, batch
+        self.shapes = {head.name: (head.shape[0] // batch, *head.shape[1:]) for head in graph.inputs}
         self.output_names = [output.name for output in graph.outputs]
         self._inner_names = [tensor.name for node in graph.nodes for tensor in node.outputs if tensor.name]
         self._session = open_graph(graph, self._inner_names)
