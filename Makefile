@@ -8,7 +8,11 @@ TEST_EXTRAS := dev,rtx
 ON_LINUX := .upstream/tensorrt-10.3.0 .upstream/tensorrt-10.16.1.11 .upstream/tensorrt-11.4.0.106 .upstream/triton .upstream/nvrtc12
 endif
 
-TEST_NEEDS := $(VENV)/installed-dev .upstream/installed .upstream/opencv4 .upstream/onnxruntime-1.23 $(ON_LINUX)
+ifneq ($(shell command -v npm),)
+WITH_NODE := examples/javascript/node_modules/.package-lock.json
+endif
+
+TEST_NEEDS := $(VENV)/installed-dev .upstream/installed .upstream/opencv4 .upstream/onnxruntime-1.23 $(ON_LINUX) $(WITH_NODE)
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-slow lint gpu
@@ -47,6 +51,9 @@ $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 .upstream/installed: tests/upstream.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .upstream --requirement $<
 	touch $@
+
+examples/javascript/node_modules/.package-lock.json: examples/javascript/package-lock.json
+	cd examples/javascript && npm ci --silent --ignore-scripts --no-audit --no-fund
 
 # OpenCV 5 has no Darknet importer.
 .upstream/opencv4: | $(BIN)/python
