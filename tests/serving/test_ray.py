@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import suppress
 
+import numpy as np
 import psutil
 import pyarrow.parquet as pq
 import pytest
@@ -18,6 +19,7 @@ from detbake import Detector, InputError
 from detbake.serving.ledger import JsonLines, Parquet
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns
+from tests.support.kinds import model_of_every_kind
 
 COUNT = 640
 
@@ -112,6 +114,19 @@ def test_addresses_in_and_parquet_out(start, exported, images, shapes, tmp_path)
     assert run("predict", *arguments).exit_code == 0  # nothing is left, so no Ray starts
     sources = [path.as_uri() for path in sorted(images.iterdir())]
     assert_each_once(pq.read_table(tmp_path / "out").to_pylist(), sources, arguments[0], shapes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("images", [3], indirect=True)
+def test_parquet_holds_every_field(start, exported, images, tmp_path):
+    artifact = exported(model_of_every_kind(), conf=0.55)
+    with start(artifact, images, "--ray", "--parquet", tmp_path / "out") as process:
+        assert (log := process.stderr.read()) and process.wait() == 0, log
+    expected = Detector(artifact).stream(sorted(images.iterdir()))
+    for row, found in zip(pq.read_table(tmp_path / "out").to_pylist(), expected, strict=True):
+        assert row["masks"] == found.to_dict()["masks"] != []
+        for name in ("keypoints", "rotated_boxes", "ripeness"):
+            np.testing.assert_allclose(row[name], found.fields[name], atol=0.01)
 
 
 def test_an_output_that_is_not_from_a_run_is_left_alone(tmp_path):

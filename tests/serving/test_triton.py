@@ -18,6 +18,7 @@ import pytest
 import tritonclient.grpc as triton
 from google.protobuf import text_format
 from PIL import Image
+from pycocotools import mask as coco_mask
 from tritonclient.grpc import model_config_pb2
 
 from detbake import DetbakeError, Detector, InputError, build_engine, package_triton
@@ -30,6 +31,7 @@ from tests.support.commands import run
 from tests.support.compare import assert_same, columns
 from tests.support.fields import own_model
 from tests.support.images import write_twins
+from tests.support.kinds import assert_same_fields, model_of_every_kind
 
 NAMES = ('say "hi"\\', "猫 🐈", "two\nlines")
 MODELS = {
@@ -56,6 +58,7 @@ def server(exported, tmp_path_factory):
             "package", exported(**options), "--triton", folder, "--backend", "python", "--name", name, "--instances", 1
         )
     package_triton(exported(own_model()), folder, name="own", backend="python", instances=1)
+    package_triton(exported(model_of_every_kind(), conf=0.55), folder, name="kinds", backend="python", instances=1)
     ports = {"http": free_port(), "grpc": free_port(), "metrics": free_port()}
     command = [
         sys.executable,
@@ -108,6 +111,19 @@ def test_a_made_up_field_is_served(protocol, server, exported, shapes):
     local, served = Detector(exported(own_model()))(image), Detector(address(server, "own", protocol))(image)
     assert len(local) > 5
     np.testing.assert_allclose(served.fields["ripeness"], local.fields["ripeness"], atol=1e-5)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_masks_keypoints_and_rotated_boxes_are_served(protocol, server, exported, shapes):
+    local, served = Detector(exported(model_of_every_kind(), conf=0.55)), Detector(address(server, "kinds", protocol))
+    images = sorted(shapes.iterdir())[:3]
+    for image, found in zip(images, served.stream(images), strict=True):
+        assert_same_fields(local(image), found)
+    with triton.InferenceServerClient(f"127.0.0.1:{server['grpc']}") as client:
+        counts = client.infer("kinds", request(*(image.read_bytes() for image in images))).as_numpy("masks")
+    np.testing.assert_array_equal(
+        coco_mask.decode({"size": [300, 400], "counts": counts[1, 0]}), local(images[1]).masks[0]
+    )
 
 
 def test_odd_images_give_their_twins_results(server, exported, tmp_path):
