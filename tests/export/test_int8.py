@@ -99,10 +99,10 @@ def test_it_is_repeatable(int8, shapes, tmp_path):
 
 @pytest.mark.parametrize("name", ["11", "x-one-class"])
 @pytest.mark.slow
-def test_dynamic_shapes(name, seeded_model, few_shapes, exported):
-    options = {"precision": "int8", "calib": few_shapes, "min_agreement": 0, "size": seeded.SIZE, "conf": 0.1}
+def test_dynamic_shapes(name, seeded_model, few, exported):
+    options = {"precision": "int8", "calib": few, "min_agreement": 0, "size": seeded.SIZE, "conf": 0.1}
     path = exported(seeded_model(name).path, batch="dynamic", dynamic_size=True, **options)
-    images = sorted(few_shapes.iterdir())[:3]
+    images = sorted(few.iterdir())[:3]
     assert all(map(len, Detector(path, size=320, batch=3).stream(images)))
 
 
