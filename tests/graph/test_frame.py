@@ -103,9 +103,10 @@ def test_the_check_finds_another_rule(claimed, message):
         check_frame(model, replace(metadata, preprocess=Preprocess(**claimed)))
 
 
-def test_the_wrapper_comes_off_whole():
+def test_the_wrapper_comes_off_whole(capfd):
     model, metadata = without_frame(*wrapped(replace(PLAIN, fields=(KEYPOINTS, ROTATED))))
     assert metadata.input == "uint8"
+    assert not capfd.readouterr().out  # graphsurgeon warns there, among a command's results
     assert not [node for node in model.graph.node if node.name.startswith("frame/")]
     assert cpu_session(model.SerializeToString()).run(["det_boxes"], {"images": np.ones((1, 96, 160, 3), "B")})[0].all()
 

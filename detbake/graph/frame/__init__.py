@@ -82,10 +82,10 @@ def without_frame(model: onnx.ModelProto, metadata: Metadata) -> tuple[onnx.Mode
     if (canvas := tensors.get(CANVAS)) is None or not canvas.shape:
         raise InputError(f"the graph has no shaped tensor {CANVAS!r}; it was changed after export, so export again")
     canvas.inputs.clear()
-    canvas.name, canvas.dtype = INPUT_NAME, np.dtype(np.uint8)
     graph.inputs, names = [canvas], [tensor.name for tensor in graph.outputs]
     graph.outputs = [tensors.get(inner_name(name), tensors[name]) for name in names]
-    graph.cleanup()
+    graph.cleanup()  # first, since it goes by name
+    canvas.name, canvas.dtype = INPUT_NAME, np.dtype(np.uint8)
     for tensor, name in zip(graph.outputs, names, strict=True):
         tensor.name = name
     plain = replace(metadata, input="uint8")
