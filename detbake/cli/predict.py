@@ -17,6 +17,8 @@ _RAY_ADDRESS = re.compile(r"local|auto|ray://.*|[\w.\[\]:-]+:\d+")
 
 
 class PredictCommand(TyperCommand):
+    """The command, with a --ray whose address may be left out."""
+
     def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
         """Typer has no option whose value may be left out, so a bare --ray gets its own here."""
         following = [*arguments[1:], ""]

@@ -52,6 +52,7 @@ def predict_here(
     is_tracking: bool,
     options: dict[str, Any],
 ) -> None:
+    """Run `predict` without Ray. `options` are those of `Detector`."""
     jsonl, save, overwrite = wanted.jsonl, wanted.save, wanted.overwrite
     videos = {source: video for source in sources if (video := as_video(source))}
     if videos and (wanted.yolo_labels or wanted.coco):

@@ -37,7 +37,16 @@ from detbake.core.tensors import Tensors
 from detbake.deploy.artifact_files import is_engine, sidecar_of
 from detbake.deploy.read_ahead import Origin, look_ahead, origin_of, prepare_ahead, require_many
 from detbake.deploy.runner import Prepared, Request, Runner, input_size
-from detbake.deploy.thresholds import ClassConf, ClassLike, Conf, apply_thresholds, only_classes, with_conf
+from detbake.deploy.thresholds import (
+    LEFT_OUT,
+    ClassConf,
+    ClassLike,
+    Conf,
+    apply_thresholds,
+    is_even,
+    only_classes,
+    with_conf,
+)
 from detbake.deploy.tiling import merge_tiles, tile_windows
 from detbake.images.pages import Page
 from detbake.images.reading import ImageLike, is_on_gpu, read_image
@@ -52,12 +61,19 @@ _LEAST_TILE = 32
 
 @runtime_checkable
 class _Reopenable(Protocol):
-    """A runner that can be opened afresh, for a forked child or a lower threshold. An engine cannot."""
+    """A runner that can be opened afresh, for a forked child. An engine cannot."""
 
     @property
     def survives_fork(self) -> bool: ...
 
     def reopened(self, thresholds: np.ndarray) -> Runner: ...
+
+
+@runtime_checkable
+class _Rebuildable(_Reopenable, Protocol):
+    """A runner that builds the thresholds which it is reopened with into its NMS. Only an ONNX file's can."""
+
+    filters_classes: bool
 
 
 class Detector:
@@ -118,6 +134,7 @@ class Detector:
         if classes is not None or class_conf:
             try:
                 self._thresholds, self._class_conf = only_classes(classes, self._names), dict(class_conf or {})
+                self._served = np.full(len(self._names), LEFT_OUT)
                 self.conf = self._conf
             except BaseException:
                 self.close()
@@ -136,8 +153,8 @@ class Detector:
         self.files = []
         self._names, self._class_conf = runner.metadata.class_names, dict[Any, float]()
         self._thresholds = np.full(len(self._names), float(self._conf))
+        self._served = self._thresholds  # the lowest that any call has asked of the runner
         self._tile: Size | None = None
-        self._has_tried_classes = False
         _in_use.add(self)
 
     @property
@@ -173,40 +190,30 @@ class Detector:
     @property
     def lowest_conf(self) -> float:
         """How far a threshold can fall: to 0 for an ONNX file, and to its own for an engine or a served model."""
-        return 0.0 if hasattr(self._runner, "class_thresholds") else self.metadata.nms.conf
+        return 0.0 if isinstance(self._runner, _Rebuildable) else self.metadata.nms.conf
 
     def _serve(self, thresholds: np.ndarray) -> None:
-        """Make sure that the runner gives all that reaches [C] `thresholds`."""
-        built_in, lowest, is_even = self.metadata.nms.conf, thresholds.min(), thresholds.min() == thresholds.max()
+        """Make sure that the runner gives all that reaches [C] `thresholds`, and all that it was asked for before."""
+        nms, lowest = self.metadata.nms, thresholds.min()
         if lowest < self.lowest_conf:
             raise InputError(
-                f"{self.runtime} runs with the threshold {built_in:g}, and cannot go down to {lowest:g}; "
+                f"{self.runtime} runs with the threshold {nms.conf:g}, and cannot go down to {lowest:g}; "
                 f"build or export the model with --conf {lowest:g}"
             )
-        with self._lock:
-            in_graph = self._in_graph()
-            if in_graph is not None:
-                needs_reopening, thresholds = (thresholds < in_graph).any(), np.minimum(thresholds, in_graph)
-            else:
-                needs_reopening = lowest < built_in or not (is_even or self._has_tried_classes)
-            if needs_reopening and hasattr(self._runner, "class_thresholds"):
-                runner = cast(_Reopenable, self._live_runner())
-                self._runner = runner.reopened(thresholds)  # other threads may still be using the old one
-                self._has_tried_classes = not is_even
-            if (
-                not is_even
-                and self._in_graph() is None
-                and self.metadata.nms.agnostic
-                and self.metadata.nms.rule != "none"
-            ):
+        if not isinstance(self._runner, _Rebuildable):
+            if nms.agnostic and nms.rule != "none" and not is_even(thresholds):
                 raise InputError(
                     f"{self.runtime} suppresses across classes, so boxes that are not wanted would remove some that "
                     "are; to choose classes or their thresholds, run the ONNX file"
                 )
-
-    def _in_graph(self) -> np.ndarray | None:
-        """The [C] thresholds that the runner applies before NMS, if it has any."""
-        return getattr(self._runner, "class_thresholds", None)
+            return
+        with self._lock:
+            if (thresholds < self._served).any():
+                served = np.minimum(thresholds, self._served)
+                if lowest < self.metadata.nms.conf or not (is_even(served) and is_even(self._served)):
+                    # Other threads may still be using the old one.
+                    self._runner = cast(_Rebuildable, self._live_runner()).reopened(served)
+                self._served = served
 
     def _for_call(self, conf: Conf | None) -> np.ndarray | None:
         if conf is None:
@@ -358,8 +365,7 @@ class Detector:
                 f"a Detector on {self.runtime} cannot be used in a forked child; create it in the child, and start "
                 'that with multiprocessing\'s "spawn" method'
             )
-        in_graph = self._in_graph()
-        self._runner = inherited.reopened(self._thresholds if in_graph is None else in_graph)
+        self._runner = inherited.reopened(self._served if isinstance(inherited, _Rebuildable) else self._thresholds)
         self._lock, self._process = threading.RLock(), os.getpid()
 
     def collect(
@@ -377,7 +383,7 @@ class Detector:
             else:
                 given = Detections.from_outputs(outputs, row, prepared.placement, metadata)
             found = _named(apply_thresholds(given, self._thresholds if thresholds is None else thresholds), origin)
-            if found.truncated and len(found) < len(given) and self._in_graph() is None:
+            if found.truncated and len(found) < len(given) and not getattr(self._runner, "filters_classes", False):
                 raise InputError(
                     f"{found.source or 'an image'} filled this model's limit of {len(given)} detections, partly with "
                     "classes or scores that are not wanted, which it cannot leave out sooner; export it with a larger "

@@ -58,6 +58,11 @@ def with_conf(thresholds: np.ndarray, conf: Conf, names: Sequence[str]) -> np.nd
     return np.where(thresholds == LEFT_OUT, LEFT_OUT, changed)
 
 
+def is_even(thresholds: np.ndarray) -> bool:
+    """Whether all classes have the same threshold."""
+    return bool(thresholds.min() == thresholds.max())
+
+
 def apply_thresholds(found: Detections, thresholds: np.ndarray) -> Detections:
     """Those that reach their class's threshold. They stay `truncated` if one that was cut off could have too."""
     limits = thresholds.astype(np.float32)

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 _TINT = 90
 """A mask's opacity, of 255."""
 _UNTRACKED = (200, 200, 200)
+_CROWD = 20
+"""From so many detections, lines and labels are sized for the objects, and not for the image."""
 _MOST_HIDDEN = 0.7
 """How many objects a label may hide, as the sum of the shares of their boxes that it covers."""
 
@@ -63,7 +65,7 @@ class _Canvas:
 def annotate(pixels: np.ndarray, found: Detections) -> Image.Image:
     """Draw on a copy of uint8 RGB [H, W, 3], with the best score on top. A label that has no room is left out."""
     image = Image.fromarray(pixels)
-    line = max(2, round(max(image.size) / 400))
+    line = _line_width(image, found)
     canvases = [_Canvas(image, _color(found, index), line) for index in range(len(found))]
     for declared, column in found.columns.items():  # first, so that no mask covers a box
         for index in reversed(range(len(found))):
@@ -80,30 +82,39 @@ def annotate(pixels: np.ndarray, found: Detections) -> Image.Image:
     return image
 
 
+def _line_width(image: Image.Image, found: Detections) -> int:
+    width = max(image.size) / 400
+    if len(found) >= _CROWD:
+        width = min(width, float(np.median((found.boxes[:, 2:] - found.boxes[:, :2]).max(axis=1))) / 25)
+    return max(2, round(width))
+
+
 def _draw_labels(image: Image.Image, found: Detections, anchors: np.ndarray, line: int) -> None:
-    """Best first, each above its point in [N, 2] `anchors` or else below it. Every class gets at least one label."""
+    """Best first, each above its point in [N, 2] `anchors`, below it, or under its box, and never on another label.
+
+    It may hide a small object only if its class has no label yet. A track without room gets its number alone.
+    """
     draw, size, named = ImageDraw.Draw(image), 6 * line, set()
-    taken, areas = np.empty((0, 4)), (found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1).clip(min=1)
+    taken, half_areas = np.empty((0, 4)), (found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1) / 2
     for index, (left, top) in enumerate(anchors.tolist()):
-        number = f" {found.scores[index]:.2f}" if (track := _track(found, index)) is None else f" #{track}"
-        label = *_runs(" ".join(found.class_names[index].split())), (number, _default_font())
-        runs = [(text, _font(file, size)) for text, file in label]
-        width, height = sum(font.getlength(text) for text, font in runs) + 2 * line, size + 2 * line
-        x, class_id = max(0, min(left, image.width - width)), int(found.class_ids[index])
-        places = [(x, y, x + width, y + height) for y in (max(0, top - height), max(0, top))]
-        free = (
-            place
-            for place in places
-            if not _covered(taken, place).any() and (_covered(found.boxes, place) / areas).sum() <= _MOST_HIDDEN
-        )
-        if (place := next(free, None if class_id in named else places[0])) is None:
-            continue
-        taken = np.vstack([taken, place])
-        named.add(class_id)
-        draw.rectangle(place, fill=_color(found, index))
-        for text, font in runs:
-            draw.text((x + line, place[1] + size + line / 2), text, fill="black", font=font, anchor="ls")
-            x += font.getlength(text)
+        name, track, height = " ".join(found.class_names[index].split()), _track(found, index), size + 2 * line
+        number = f"{found.scores[index]:.2f}" if track is None else f"#{track}"
+        whole = *_runs(name), (f" {number}", _default_font())
+        tops = [max(0, min(y, image.height - height)) for y in (top - height, top, float(found.boxes[index, 3]))]
+        for label in [whole] if track is None else [whole, ((number, _default_font()),)]:
+            runs = [(text, _font(file, size)) for text, file in label]
+            width = sum(font.getlength(text) for text, font in runs) + 2 * line
+            x = max(0, min(left, image.width - width))
+            free = [place for y in tops if not _covered(taken, place := (x, y, x + width, y + height)).any()]
+            clear = [place for place in free if not (_covered(found.boxes, place) > half_areas).any()]
+            if places := clear or ([] if name in named else free):
+                taken = np.vstack([taken, places[0]])
+                named.add(name)
+                draw.rectangle(places[0], fill=_color(found, index))
+                for text, font in runs:
+                    draw.text((x + line, places[0][1] + size + line / 2), text, fill="black", font=font, anchor="ls")
+                    x += font.getlength(text)
+                break
 
 
 def _covered(boxes: np.ndarray, place: tuple[float, ...]) -> np.ndarray:

@@ -23,7 +23,6 @@ from detbake.images.pages import Page
 from detbake.labels.paths import absolute
 
 _MARK = "Pseudo-labels written by detbake"
-_COCO_LABELS = starting_with("a file of pseudo-labels", rb'\{"info": \{"description": "' + _MARK.encode())
 _CHECKSUMS = starting_with("a list of checksums", rb"[0-9a-f]{64}\n")
 _OUTLINE_ERROR = 0.7
 """In pixels. It is just enough to straighten the steps of a slanted edge."""
@@ -55,7 +54,9 @@ class PseudoLabels:
         self._added: set[Path] = set()
         self._images: list[str] = []
         self._annotations: list[str] = []
-        self.outputs: list[tuple[Path | None, OutputKind]] = [(coco, _COCO_LABELS)]
+        self.outputs: list[tuple[Path | None, OutputKind]] = [
+            (coco, OutputKind("an unchanged label file", _is_unchanged_coco))
+        ]
         if yolo:
             # A label file has no room for a mark. A checksum also tells if someone has corrected it since.
             self._checksums = yolo / ".detbake-checksums"
@@ -91,13 +92,11 @@ class PseudoLabels:
             keypoints = {"keypoints": list(map(str, range(points))), "skeleton": []} if points else {}
             categories = [json.dumps({"id": n, "name": name, **keypoints}) for n, name in enumerate(names, 1)]
             lists = {"categories": categories, "images": self._images, "annotations": self._annotations}
+            parts = [f'"{key}": [\n' + ",\n".join(rows) + "]" for key, rows in lists.items()]
+            body = (",\n".join(parts) + "}\n").encode()
+            info = {"description": _MARK, "image_folder": str(self._root), "sha256": hashlib.sha256(body).hexdigest()}
             with writing(self._coco) as file:
-                file.write(f'{{"info": {json.dumps({"description": _MARK, "image_folder": str(self._root)})}'.encode())
-                for key, rows in lists.items():
-                    file.write(f',\n"{key}": ['.encode())
-                    file.writelines(f"{',' if n else ''}\n{row}".encode() for n, row in enumerate(rows))
-                    file.write(b"]")
-                file.write(b"}\n")
+                file.writelines([f'{{"info": {json.dumps(info)},\n'.encode(), body])
 
     def _write_known(self, path: Path, contents: bytes) -> None:
         """The checksum comes first, so that a run that is interrupted can be repeated."""
@@ -108,6 +107,12 @@ class PseudoLabels:
                     checksums.write(checksum + b"\n")
         with writing(path) as file:
             file.write(contents)
+
+
+def _is_unchanged_coco(path: Path) -> bool:
+    """Its first line holds the checksum of the rest."""
+    first, _, rest = read_input(path).partition(b"\n")
+    return hashlib.sha256(rest).hexdigest().encode() in first
 
 
 def _checksum(path: Path, contents: bytes) -> bytes:

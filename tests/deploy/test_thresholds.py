@@ -71,6 +71,14 @@ def test_thresholds_for_each_class_and_each_call(exported, image):
     check(detector(image), 0.005, 0.02, 1)
 
 
+def test_one_call_s_threshold_does_not_outlast_it(exported, image):
+    detector, expected = Detector(exported()), Detector(exported())(image)
+    best, other = expected[0].class_id, (expected[0].class_id + 1) % 3
+    for conf in ({best: 1}, {best: 1, other: 0.01}):
+        assert best not in detector(image, conf=conf).class_ids
+        assert_same(columns(expected), columns(detector(image)))
+
+
 def test_a_fixed_runtime_is_right_or_refuses(exported, image):
     everything = Detector(exported())(image)
     best = everything[0].class_id

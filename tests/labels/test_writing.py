@@ -50,10 +50,10 @@ def test_eval_reads_them_back_and_not_the_labels_beside_the_images(exported, fol
 
 def test_labels_that_someone_wrote_or_corrected_are_kept(exported, folder, tmp_path):
     detector, yolo = Detector(exported()), tmp_path / "labels"
-    label_images(detector, folder, yolo_labels=yolo)
+    label_images(detector, folder, yolo_labels=yolo, coco=(coco := tmp_path / "coco.json"))
     written = (yolo / "a.txt").read_text()
     (yolo / "a.txt").write_text(corrected := written + "0 0.5 0.5 0.1 0.1\n")
-    (coco := tmp_path / "own.json").write_text('{"images": [], "annotations": [], "categories": []}')
+    coco.write_text(coco.read_text().replace('"iscrowd": 0', '"iscrowd": 1', 1))
     for output in ({"yolo_labels": yolo}, {"coco": coco}):
         with pytest.raises(InputError, match="--overwrite"):
             label_images(detector, folder, **output)

@@ -18,6 +18,7 @@ from detbake.core.settings import Color, Device, NmsSettings
 from detbake.core.tensors import INPUT_NAME, Tensors
 from detbake.deploy.artifact_files import read_metadata
 from detbake.deploy.runner import Prepared, Request, batch_size, finish_outputs, input_size
+from detbake.deploy.thresholds import is_even
 from detbake.graph.session import cpu_session, open_session, run_by_name, runs_on_cpu, stored_metadata
 from detbake.images.letterbox import as_batch, fit
 from detbake.images.reading import ImageLike, read_image
@@ -35,8 +36,8 @@ class OnnxRunner:
     """
 
     depth = 1
-    class_thresholds: np.ndarray | None = None
-    """[C], if the graph rejects candidates by their class before NMS."""
+    filters_classes = True
+    """False once it has turned out that the graph cannot reject candidates by their class before `max_det` is spent."""
 
     def __init__(self, path: Path, device: Device, request: Request) -> None:
         refuse_checkpoint(path)
@@ -64,12 +65,12 @@ class OnnxRunner:
         """The same model, from memory, with a session and threads of its own, for [C] `thresholds` or higher ones."""
         runner = copy.copy(self)
         runner._pool, runner._twin, runner._lock = None, None, threading.Lock()
-        runner._model, runner.class_thresholds = self._for_all_classes, None
+        runner._model = self._for_all_classes
         runner.metadata, settings = Request(float(thresholds.min())).settle(self.metadata)
         if settings is not None:
             runner._replace_nms(settings)
         runner._for_all_classes = runner._model
-        if thresholds.min() < thresholds.max():
+        if not is_even(thresholds):
             runner._add_class_thresholds(thresholds)
         runner._session, runner.description = _open(runner._model, self._path, self._device, self._request.threads)
         return runner
@@ -87,8 +88,9 @@ class OnnxRunner:
         from detbake.graph.artifact import parse_artifact
 
         model = with_class_thresholds(parse_artifact(self._model, self._path)[0], self.metadata, thresholds)
+        self.filters_classes = model is not None
         if model is not None:
-            self._model, self.class_thresholds = model.SerializeToString(), thresholds
+            self._model = model.SerializeToString()
 
     def prepare(self, image: ImageLike, color: Color | None) -> Prepared:
         """Decode and letterbox one image."""
