@@ -103,7 +103,7 @@ class Quantization:
     photos: int
     """Used for fitting."""
     int8_share: float
-    """Of the convolutions' multiply-adds, from 0 to 1."""
+    """Of all multiply-adds, from 0 to 1."""
     boundaries: int
     """Convolutions whose output is read by one of the other precision."""
     rescaled_tensors: int

@@ -1,5 +1,6 @@
 """The first tensor in which an ONNX file departs from a fresh FP32 export of its checkpoint."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from polygraphy.logger import G_LOGGER
 from detbake.core.metadata import Metadata
 from detbake.core.tensors import INPUT_NAME
 from detbake.export.checks.probe import with_outputs
+from detbake.export.checks.selections import network_selections
 from detbake.export.checks.stages import HEAD_TOLERANCE, rms, spread_of
 from detbake.export.pipeline import float_graph
 from detbake.graph.session import cpu_session
@@ -32,6 +34,8 @@ def first_diverging_layer(exported: onnx.ModelProto, model: Model, metadata: Met
     scopes = ("input/", "network/")
     makers = {name: node for node in exported.graph.node if node.name.startswith(scopes) for name in node.output}
     names = [name for name in makers if name in shared]
+    selections = set(network_selections(exported))  # queries are reordered likewise
+    names = list(itertools.takewhile(lambda name: not selections.intersection(makers[name].output), names))
     canvas = fit(read_image(image), replace(metadata, preprocess=model.preprocess))[0][None]
     feed = {INPUT_NAME: as_input(canvas.repeat(metadata.batch or 1, axis=0), metadata)}
     limit, worst = HEAD_TOLERANCE[metadata.precision], (0.0, "none")

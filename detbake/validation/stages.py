@@ -43,7 +43,7 @@ def check_graph(exported: onnx.ModelProto, model: Model, metadata: Metadata, ima
         _check_pixels(seen.pixels[-1:], normalise(canvas, target_named(metadata.target).network_input(metadata)))
         heads = [head[-1:] for head in seen.heads]
         try:
-            check_heads(heads, model, normalise(canvas, model.preprocess), metadata.precision)
+            check_heads(heads, model, normalise(canvas, model.preprocess), metadata.precision, seen.selections)
         except StageError:
             _check_color_order(heads, canvas, model, metadata)
             raise
