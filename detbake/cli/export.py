@@ -56,7 +56,8 @@ def export(
         float | None, Option(help=f"Fail unless int8 agrees this well with fp32.  [default: {DEFAULT_MIN_AGREEMENT:g}]")
     ] = None,
     min_int8: Annotated[
-        float | None, Option(help="Percent of multiply-adds in int8.  [default: 90; down to 70 if accuracy needs it]")
+        float | None,
+        Option(help="Percent of multiply-adds in int8.  [default: 90 of those that can be; down to 70 for accuracy]"),
     ] = None,
     nms: Annotated[NmsChoice, Option(help="The form of NMS in the graph.")] = "auto",
     input: Annotated[
