@@ -103,7 +103,7 @@ class Comparison:
 
     def _fields_off(self, tolerance: Tolerance) -> dict[str, np.ndarray]:
         limits = (tolerance.field, tolerance.pixels)
-        return {name: (errors > limits).any(axis=1) for name, errors in self.field_errors.items()}
+        return {name: (errors > limits).max(axis=1) for name, errors in self.field_errors.items()}
 
     def problem(self, precision: Precision, min_agreement: float) -> str | None:
         """How the detections differ, if they do by more than `precision` allows."""
