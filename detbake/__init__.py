@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from detbake.serving.triton_repository import package_triton
     from detbake.validation.chain import validate
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # onnxruntime's own builds report their use to Microsoft, unless this is set before they start.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
