@@ -197,7 +197,7 @@ def guess_rule(values: Tensor, widths: Sequence[int], named: int, columns: int) 
     if is_logit or bool(((values.sum(1) - 1).abs() < 1e-3).all()):
         # With sigmoids, the logits of an empty place are all far below zero.
         ends = {0: "background_first", count - 1: "background_last"}
-        is_background = not is_logit or typical.max() > 0
+        is_background = not is_logit or (typical.max() > 0 and typical.softmax(0).max() > 0.7)
         return ends.get(int(typical.argmax()), "class") if is_background else "class"  # type: ignore[return-value]
     first, rest = values[:, 0], values[:, 1:].amax(1)
     if count in widths and count != 4:
