@@ -120,7 +120,8 @@ def find_boxes(
     Raises:
         UnreadableError: No four columns at one of `starts` behave as decoded boxes.
     """
-    extent, fits = torch.tensor(size[::-1]), []
+    extent = torch.tensor(size[::-1])
+    fits: list[tuple[float, int, int, BoxLayout]] = []
     changes = (tables[1:] - tables[:1]).abs()
     changes = (changes / changes.mean(1, keepdim=True).clamp(min=1e-12)).mean(2)
     changed = changes.topk(min(tables.shape[1], max(3, tables.shape[1] // 100))).indices
