@@ -62,8 +62,7 @@ def test_int8_keeps_the_accuracy_and_every_precision_builds(name, rtx, data, val
     int8 = exported(checkpoint, precision="int8", calib=data / "coco/calib")
     reference, found = (detect_val(file, data, 0.001) for file in (exported(checkpoint), int8))
     assert coco_map(found, data) >= UPSTREAM_MAP[name] - 1.5
-    quantizable = 0.99 if name == "yolo11n" else 1  # its attention has 31 of 3,270 million multiply-adds
-    assert read_artifact(int8)[1].quantization.int8_share >= 0.9 * quantizable
+    assert read_artifact(int8)[1].quantization.int8_share >= 0.9
     assert measure_fidelity(reference, found, 0.25).agreement >= LEAST_AGREEMENT[name]
     for image in val_images[::5]:
         (tmp_path / image.name).symlink_to(image)

@@ -52,7 +52,9 @@ class Calibration:
     def float_shares(self, budget: Int8Budget) -> tuple[float, ...]:
         """The shares of `layers` that may stay in float, to be tried in turn."""
         if budget.min_int8 is None:
-            return budget.float_shares
+            # A little attention is counted against the first budget. A transformer has too much for that.
+            first, *later = budget.float_shares
+            return (1 - (1 - first) / self.coverage if self.coverage > 1 - first / 2 else first, *later)
         if budget.min_int8 > 100 * self.coverage + 1e-9:
             log.warning(
                 "Only %.1f%% of this network's multiply-adds can be INT8, not %g%%; all of those will be",
