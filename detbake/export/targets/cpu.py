@@ -12,6 +12,7 @@ from detbake.core.settings import NmsChoice, Precision
 from detbake.export.passes import Pass
 from detbake.export.passes.copies import convolve_before_upsampling
 from detbake.export.passes.mish import vectorise_mish
+from detbake.export.passes.shapes import derive_shapes
 from detbake.export.passes.sparse import sparse_units
 from detbake.export.passes.stem import fold_normalisation
 from detbake.export.passes.upsampling import fold_doubling
@@ -44,6 +45,8 @@ class CpuTarget(Target):
         passes = super().passes(metadata)
         if metadata.precision == "fp32":  # they add a sum before an activation, which would cost INT8 a rounding
             passes += [convolve_before_upsampling, fold_doubling]
+        else:
+            passes.append(partial(derive_shapes, size=metadata.size, stride=metadata.stride))
         if self.takes_raw_pixels(metadata):
             passes.append(partial(fold_normalisation, rule=metadata.preprocess))
         return passes
