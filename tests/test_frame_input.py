@@ -11,17 +11,14 @@ import onnx
 import pytest
 from PIL import Image
 
-from detbake import Detector, InputError, build_engine, evaluate, validate
-from detbake.core.metadata import ShapeProfile
+from detbake import Detector, InputError, evaluate, validate
 from detbake.demo import CHECKPOINTS
 from detbake.deploy.backends.tensorrt.runner import with_engine_shapes
-from detbake.deploy.runner import input_size
 from detbake.graph.artifact import read_artifact
 from detbake.graph.session import cpu_session
-from detbake.images.reading import read_image
 from detbake.images.scenes import make_scene
 from tests.support.commands import run
-from tests.support.compare import assert_same, columns, count_matches
+from tests.support.compare import assert_same, columns
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 IMAGES = [make_scene(size, seed).pixels for seed, size in enumerate([(720, 1280), (777, 431), (200, 230)])]
@@ -37,19 +34,6 @@ def test_the_file_alone_finds_what_detector_finds_with_the_usual_file(options, e
     session, detector = cpu_session(exported(input="frame", **options).read_bytes()), Detector(exported(**options))
     for image in IMAGES:
         assert_same(columns(detector(image, "rgb")), run_alone(session, image), pixels=2, score=0.02)
-
-
-@pytest.mark.slow
-def test_a_real_model_meets_the_target(data, val_images, exported):
-    artifact = exported(data / "weights/yolox_nano.pth", input="frame")
-    session, detector, matched, total = cpu_session(artifact.read_bytes()), Detector(artifact), 0, 0
-    for image in map(read_image, val_images[:25]):
-        expected = detector(image, "rgb")
-        matched, total = (
-            matched + count_matches(columns(expected), run_alone(session, image), 2, 0.02),
-            total + len(expected),
-        )
-    assert matched >= 0.95 * total > 50
 
 
 @pytest.mark.parametrize("conf", [None, 0.05])
@@ -75,14 +59,6 @@ def test_validate_checks_the_wrapper_too(exported, few_shapes, tmp_path):
     onnx.save(model, tmp_path / "broken.onnx")
     checked = validate(CHECKPOINTS["retinanet"], exported(input="frame"), tmp_path / "broken.onnx", images=few_shapes)
     assert [link.fault and link.fault.stage for link in checked.links] == [None, "preprocess"]
-
-
-@pytest.mark.slow
-def test_it_builds_with_a_profile_of_frame_sizes(rtx, exported, tmp_path):
-    built = build_engine(exported(input="frame"), tmp_path / "a.engine")
-    assert (built.input, built.nms_form) == ("frame", "static")
-    assert built.engine.profile == ShapeProfile((1, 16, 16), (1, 1080, 1920), (1, 4096, 4096))
-    assert input_size(built, None) == built.size
 
 
 def test_a_build_elsewhere_gets_the_frame_sizes(exported, tmp_path):

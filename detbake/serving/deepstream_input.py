@@ -39,7 +39,9 @@ def _find_content(b: Builder, frames: gs.Tensor, metadata: Metadata) -> Content:
 
     nvinfer pads one axis only. Black lines on both belong to the image, and then nothing is taken for padding.
     """
-    brightest, befores, afters = b.op("ReduceMax", frames, [1], keepdims=0), [], []
+    brightest = b.op("ReduceMax", frames, [1], keepdims=0)
+    befores: list[gs.Tensor] = []
+    afters: list[gs.Tensor] = []
     for axis, side in enumerate(metadata.size):
         is_lit = b.op("Greater", b.op("ReduceMax", brightest, [2 - axis], keepdims=0), 0.0)
         lines = np.arange(side, dtype=np.float32)[None]
