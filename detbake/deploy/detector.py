@@ -100,6 +100,7 @@ class Detector:
 
     files: list[Path]
     """What it was opened from, which no output may replace."""
+    _tile: Size | None
 
     def __init__(
         self,
@@ -154,7 +155,7 @@ class Detector:
         self._names, self._class_conf = runner.metadata.class_names, dict[Any, float]()
         self._thresholds = np.full(len(self._names), float(self._conf))
         self._served = self._thresholds  # the lowest that any call has asked of the runner
-        self._tile: Size | None = None
+        self._tile = None
         _in_use.add(self)
 
     @property

@@ -116,7 +116,7 @@ def _partners(
         for other in np.flatnonzero((lows < highs).all(axis=1)).tolist():
             sides = [_within(found.boxes, starts[n], starts[n + 1], lows[other], highs[other]) for n in (one, other)]
             matches += _matches(found, is_cut, sides[0], sides[1], agnostic)
-    partners, matched_in = defaultdict(list), set()
+    partners, matched_in = defaultdict(list), set[tuple[int, int]]()
     for _, row, partner in sorted(matches, reverse=True):
         if matched_in.isdisjoint(claims := [(row, window_of[partner]), (partner, window_of[row])]):
             matched_in.update(claims)

@@ -42,7 +42,7 @@ class _Canvas:
         if crop.size:
             opacity, kernel = crop.astype(np.uint8, order="C") * np.uint8(255), np.ones((self.width // 2 * 2 + 1,) * 2)
             inner = cv2.erode(opacity, kernel, borderType=cv2.BORDER_CONSTANT, borderValue=(0,))
-            self.image.paste(self.color, (left, top), Image.fromarray(opacity - (inner & np.uint8(255 - _TINT))))
+            self.image.paste(self.color, (left, top), Image.fromarray(np.where(inner, np.uint8(_TINT), opacity)))
 
     def line(self, points: np.ndarray, number: int) -> None:
         ImageDraw.Draw(self.image).line(self._within_reach(points), _class_color(number + 1), self.width)

@@ -78,7 +78,8 @@ def predict_with_ray(
         plan, described = read_engine(artifact, metadata)
         files = {artifact.name: plan, sidecar_of(artifact).name: described.to_json().encode()}
     else:  # a bad file or option is named here, and not by every actor
-        with Detector(artifact, **options | {"device": "cpu"}) as detector:
+        on_cpu: dict[str, Any] = options | {"device": "cpu"}
+        with Detector(artifact, **on_cpu) as detector:
             described, files = detector.metadata, {artifact.name: read_input(artifact)}
     settings = {
         "sha256": hashlib.sha256(files[artifact.name]).hexdigest(),
