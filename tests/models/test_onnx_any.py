@@ -219,6 +219,7 @@ def test_an_onnx_path_is_checked_as_a_module_is(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_images_tell_the_preprocessing(shapes, tmp_path):
     model = load_checkpoint(CHECKPOINTS["retinanet"]).model
     mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -48,7 +48,8 @@ def _resize_by_matrices(x: Tensor, options: Mapping[str, Any]) -> Tensor:
 
     def matrix(before: int, after: int) -> Tensor:
         identity = torch.eye(before)[None, None]
-        rows = functional.interpolate(identity, **{**options, "size": (after, before), "scale_factor": None})
+        resizing: dict[str, Any] = {**options, "size": (after, before), "scale_factor": None}
+        rows = functional.interpolate(identity, **resizing)
         return torch.from_numpy(rows[0, 0].numpy())  # by way of NumPy, so that the tracer sees a constant
 
     size = functional.interpolate(x, **options).shape[2:]
