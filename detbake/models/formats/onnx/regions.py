@@ -75,10 +75,17 @@ class Regions:
 
 
 def is_learned(node: gs.Node) -> bool:
-    """Whether it is a layer with learned weights. One that averages a softmax's bins belongs to the decode."""
+    """Whether it is a layer with learned weights.
+
+    One that averages a softmax's bins belongs to the decode, as does a 4 x 4 matrix, which turns centres into corners.
+    """
     if node.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"):
         return False
-    return not any(_is_softmax(tensor) for tensor in node.inputs[:2])
+    return not any(_is_softmax(tensor) or _is_box_matrix(tensor) for tensor in node.inputs[:2])
+
+
+def _is_box_matrix(tensor: gs.Tensor) -> bool:
+    return isinstance(tensor, gs.Constant) and tuple(tensor.shape) in ((4, 4), (1, 4, 4))
 
 
 def _is_softmax(tensor: gs.Tensor) -> bool:
