@@ -109,7 +109,7 @@ def test_dynamic_shapes(name, seeded_model, few, exported):
 def test_an_unmet_budget_fails_and_writes_nothing(few, tmp_path, monkeypatch):
     honest = symmetric._quantize
     monkeypatch.setattr(
-        symmetric, "_quantize", lambda b, x, scaling: honest(b, x, replace(scaling, step=scaling.step * 100))
+        symmetric, "_quantize", lambda b, x, by, shape: honest(b, x, replace(by, step=by.step * 100), shape)
     )
     result = run("export", FCOS, "-o", tmp_path / "a.onnx", "--precision", "int8", "--calib", few)
     assert result.exit_code == 1

@@ -90,7 +90,7 @@ class Unusual(nn.Module):
         x = self.middle(self.stem(x)).sin()
         x = self.mixer(branching(x) if self.branches else x)
         x = x + 0.01 * self.after_gate((self.gate(x) > 0).float())  # no gradient reaches the gate
-        return self.head(x.flip(1).cumsum(1)) + 0.5
+        return self.head(x.flip(1).cumsum(1).atan()) + 0.5
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_unknown_operators_stay_in_float(precision, target, branches, shapes, tm
     model = CustomModel(network, 64, Preprocess(), Distances())
     metadata = export_onnx(model, tmp_path / "a.onnx", precision=precision, target=target, **options)
     graph = gs.import_onnx(onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "a.onnx")))
-    assert [node.inputs[0].dtype for node in graph.nodes if node.op in ("Sin", "CumSum")] == [np.float32] * 2
+    assert [node.inputs[0].dtype for node in graph.nodes if node.op in ("Sin", "Atan")] == [np.float32] * 2
     if precision == "int8":
         assert metadata.quantization.int8_share > 0.5
     else:
