@@ -51,6 +51,7 @@ def test_a_full_disk_leaves_the_old_export(tmp_path):
 
 
 @pytest.mark.parametrize("renames", [0, 1])
+@pytest.mark.slow
 def test_a_kill_during_a_build_never_pairs_an_engine_with_anothers_metadata(renames, rtx, exported, tmp_path):
     old = build_engine(exported(), engine := tmp_path / "a.engine")
     code = (

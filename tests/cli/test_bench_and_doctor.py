@@ -79,6 +79,7 @@ def test_cpu_nodes_are_read_from_a_real_profile(exported, tmp_path):
 
 
 @pytest.mark.parametrize(("int8_rate", "is_said"), [(90, True), (200, False)])
+@pytest.mark.slow
 def test_bench_says_when_int8_gains_nothing(int8_rate, is_said, exported, shapes, monkeypatch):
     timings = [Timing("", 1, 1, {"total": {"p50": 1.0}}, rate) for rate in (100, int8_rate)]
     monkeypatch.setattr("detbake.evaluation.timing.time_detectors", lambda *arguments: timings)

@@ -14,6 +14,7 @@ from tests.support.commands import run, run_fresh
 CHECKPOINT = CHECKPOINTS["retinanet"]
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path, rtx):
     done = run_fresh("demo", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

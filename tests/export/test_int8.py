@@ -106,6 +106,7 @@ def test_dynamic_shapes(name, seeded_model, few, exported):
     assert all(map(len, Detector(path, size=320, batch=3).stream(images)))
 
 
+@pytest.mark.slow
 def test_an_unmet_budget_fails_and_writes_nothing(few, tmp_path, monkeypatch):
     honest = symmetric._quantize
     monkeypatch.setattr(

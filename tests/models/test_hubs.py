@@ -24,6 +24,7 @@ def test_torchvision_gives_its_weights_and_names(tmp_path, monkeypatch):
     assert load_checkpoint(cached, names=[f"thing{n}" for n in range(90)]).class_names[:2] == ("background", "thing0")
 
 
+@pytest.mark.slow
 def test_hugging_face_gives_a_file_of_a_revision(tmp_path):
     repo, commit = tmp_path / "models--acme--shapes", "0" * 40
     for name, contents in (

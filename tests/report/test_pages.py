@@ -55,6 +55,7 @@ def share(pixels, color):
     return (pixels == color).all(axis=2).mean()
 
 
+@pytest.mark.slow
 def test_the_validation_report(browse, exported, shapes, labelled_shapes, tmp_path):
     model, metadata = read_artifact(exported(precision="int8", calib=shapes))  # renamed, to spare a calibration
     onnx.helper.set_model_props(model, {METADATA_KEY: replace(metadata, class_names=NAMES).to_json()})

@@ -267,6 +267,7 @@ def test_zero_padding_survives_an_onnxruntime_with_default_options(upstream, exp
     assert as_exported > 1e-3 > 1e-6 > as_packaged
 
 
+@pytest.mark.slow
 def test_only_its_own_models_are_replaced(exported, tmp_path):
     (tmp_path / "theirs").mkdir()
     for _ in range(2):

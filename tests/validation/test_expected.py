@@ -60,6 +60,7 @@ def as_coco(records, image_id=lambda path: int(path.stem), category_id=int):
     ]
 
 
+@pytest.mark.slow
 def test_every_precision_passes_and_int8_still_shows_a_shift(check, pipeline, exported, shapes):
     shifted = changed(pipeline(), boxes=lambda boxes: (np.array(boxes) + 2).tolist())
     for artifact in (exported(), exported(precision="fp16"), exported(precision="int8", calib=shapes)):
