@@ -18,8 +18,8 @@ from tests.support.videos import write_video
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 COMMANDS = typer.main.get_command(app).commands
-# These need a server, a camera or a Ray, which the tests of serving and video set up for themselves.
-ELSEWHERE = re.compile("://|camera:|--ray")
+# These need a server, a camera, a Ray or a DETR, which their own tests set up for themselves.
+ELSEWHERE = re.compile("://|camera:|--ray|rtdetr-l")
 
 
 def commands_in(text):
@@ -51,7 +51,8 @@ def test_a_page_s_commands_run(page, users_folder, request):
     for line in commands_in(PAGES[page]):
         name, *arguments = shlex.split(line)
         if ELSEWHERE.search(line):
-            assert COMMANDS[name].make_context(name, arguments).params["sources"]
+            given = COMMANDS[name].make_context(name, arguments).params
+            assert given["checkpoint" if name == "export" else "sources"]
         else:
             done = run(name, *arguments)
             assert done.exit_code == 0, f"{line}\n{done.output}"
