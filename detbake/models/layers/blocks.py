@@ -17,7 +17,8 @@ class Wired(nn.Module):
         super().__init__()
         self.wiring = wiring
         for name, part in parts.items():
-            setattr(self, name, nn.ModuleList(part) if isinstance(part, list) else part)
+            are_layers = isinstance(part, list) and not any(isinstance(item, int) for item in part)
+            setattr(self, name, nn.ModuleList(part) if are_layers else part)
 
     def forward(self, *inputs: Any) -> Any:
         """See the class."""
