@@ -144,6 +144,12 @@ def exported(run_cache):
     return export
 
 
+@pytest.fixture
+def true_batches(monkeypatch):
+    """`Detector` gives a graph whole batches, as it does on a GPU. On a CPU it would take one image at a time."""
+    monkeypatch.setattr("detbake.deploy.backends.onnxruntime.runner.runs_on_cpu", lambda session: False)
+
+
 @pytest.fixture(scope="session")
 def shapes(run_cache):
     """A folder of 24 images for the demo detectors, in three proportions."""

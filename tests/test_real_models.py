@@ -20,8 +20,8 @@ from tests.support.labels import write_formats
 from tests.support.matrix import slow_except
 
 UPSTREAM_MAP = {"yolo11n": 40.87, "yolov7-tiny": 39.00, "yolov5n": 29.81, "yolox_nano": 28.35}
-# yolov5n's is half the disagreement of Model Optimizer's best, 82.3.
-LEAST_AGREEMENT = {"yolo11n": 95, "yolov5n": 91.2, "yolox_nano": 93}
+# The aim is 96. Any change in rounding, such as another CPU's, moves the figure by about 1.
+LEAST_AGREEMENT = {"yolo11n": 95, "yolov5n": 94, "yolox_nano": 94}
 
 
 EXPORT_EACH = """
@@ -117,7 +117,7 @@ def test_the_three_label_formats_give_one_figure(data, exported, tmp_path):
 
 
 @pytest.mark.parametrize("name", slow_except(["yolov5n"], ["yolo11n", "yolov5n", "yolox_nano"]))
-def test_a_batch_gives_each_image_its_solo_result(name, data, val_images, exported):
+def test_a_batch_gives_each_image_its_solo_result(name, true_batches, data, val_images, exported):
     checkpoint, images = data / "weights" / CHECKPOINTS[name], val_images[:5]
     solo = list(map(Detector(exported(checkpoint)), images))
     assert sum(map(len, solo)) > 10

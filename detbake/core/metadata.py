@@ -113,6 +113,8 @@ class Quantization:
     """Each convolution's share of the error that quantizing all of them would cause."""
     fidelity: Fidelity | None = None
     """None if the held-out images held no detections."""
+    fits_16_bits: bool = False
+    """No two neighbouring products can overflow 16 bits, so the fast integer kernels of every x86 CPU are exact."""
 
     def describe(self) -> str:
         """The figures in one line."""
@@ -174,6 +176,8 @@ class Metadata:
     """What the export was checked against. Versions 1 and 2 do not say."""
     fields: tuple[Field, ...] = ()
     """What each detection has besides its box, score and class."""
+    any_batch: bool = False
+    """A fixed batch is only declared, and the graph's nodes would compute any other."""
 
     def __post_init__(self) -> None:
         require_choice("input", self.input, InputType)
@@ -195,6 +199,11 @@ class Metadata:
     def compares_all_candidates(self) -> bool:
         """Whether NMS is the static form in fixed shapes, which TensorRT fuses and onnxruntime runs slowly."""
         return self.nms_form == "static" and self.nms.rule != "none" and self.traits.builds_engines
+
+    @property
+    def fits_16_bits(self) -> bool:
+        """See `Quantization`."""
+        return self.quantization is not None and self.quantization.fits_16_bits
 
     def overrides_to_rebuild(self) -> dict[str, str]:
         """The `--set` values with which the checkpoint loads as it did for this export."""

@@ -91,9 +91,11 @@ def _traits(model: bytes) -> TargetTraits:
 
 def cpu_session(model: bytes, threads: int | None = None) -> ort.InferenceSession:
     """A session on the CPU, with `threads` or else all usable cores, and the options that the model's target needs."""
-    integer_kernels = _traits(model).integer_kernels
+    metadata = stored_metadata(model, "the model")
+    integer_kernels = metadata is not None and metadata.traits.integer_kernels
+    is_safe = metadata is not None and metadata.fits_16_bits
     options = _options(threads, literal=not integer_kernels)
-    if integer_kernels and b"QuantizeLinear" in model and _saturates():
+    if integer_kernels and not is_safe and b"QuantizeLinear" in model and _saturates():
         options.add_session_config_entry("session.x64quantprecision", "1")  # exact, but slower
     return _create(model, options, [_CPU])
 

@@ -35,11 +35,21 @@ class Pairs:
         return cls(columns[0], columns[1], columns[2], columns[3] if len(columns) > 3 else None, count)
 
 
-def best_class_pairs(b: Builder, boxes: gs.Tensor, scores: gs.Tensor, count: int | None, indexed: bool) -> Pairs:
-    """Each of `boxes` [B, count, 4] with the best of its `scores` [B, count, C], in the same order."""
-    classes = b.cast(b.op("ArgMax", scores, axis=2, keepdims=0), np.int32)
-    indices = positions(b, classes, count) if indexed else None
-    return Pairs(boxes, b.op("ReduceMax", scores, [2], keepdims=0), classes, indices, count)
+def best_class_pairs(
+    b: Builder, boxes: gs.Tensor, scores: gs.Tensor, count: int | None, indexed: bool, fusing: bool = False
+) -> Pairs:
+    """Each of `boxes` [B, count, 4] with the best of its `scores` [B, count, C], in the same order.
+
+    With `fusing` there is no ArgMax, which is the faster on onnxruntime but a kernel of its own on TensorRT.
+    """
+    best = b.op("ReduceMax", scores, [2], keepdims=0)
+    if fusing:
+        ids, is_lower = np.arange(scores.shape[2], dtype=np.float32), b.op("Less", scores, b.op("Unsqueeze", best, [2]))
+        first = b.op("ReduceMin", b.op("Where", is_lower, ids[-1], ids[None, None]), [2], keepdims=0)
+    else:
+        first = b.op("ArgMax", scores, axis=2, keepdims=0)
+    classes = b.cast(first, np.int32)
+    return Pairs(boxes, best, classes, positions(b, classes, count) if indexed else None, count)
 
 
 def all_class_pairs(

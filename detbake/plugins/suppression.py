@@ -55,7 +55,9 @@ def suppress(
         cap = count if fixed_shapes else live_count(b, scores, settings.conf, count)
         pairs = all_class_pairs(b, boxes, scores, classes, cap, indexed)
     else:
-        pairs = best_class_pairs(b, boxes, scores, cells if isinstance(cells, int) else None, indexed)
+        known = cells if isinstance(cells, int) else None
+        is_fused = fixed_shapes and form == "static" and known is not None
+        pairs = best_class_pairs(b, boxes, scores, known, indexed, is_fused)
         needs_order = not in_one_pass or (form == "plugin" and indexed) or settings.rule in ("matrix", "probiou")
         if needs_order or count != cells or not fixed_shapes:
             pairs = best_pairs(b, pairs, count if fixed_shapes else live_count(b, pairs.scores, settings.conf, count))

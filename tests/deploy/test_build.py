@@ -50,12 +50,13 @@ BUILDS = product(FAMILIES, ["fp32", "fp16", "int8"])
 
 
 @pytest.mark.parametrize(("name", "precision"), slow_except([("v7", "fp32"), ("v7", "fp16"), ("v7", "int8")], BUILDS))
-def test_every_family_builds(name, precision, rtx, export_family, few_shapes, tmp_path):
+def test_every_family_builds(name, precision, rtx, export_family, few_shapes, tmp_path, caplog):
     share = 50 if name == "ssdlite" else None  # its seeded weights amplify rounding through some 70 layers
     options = {"calib": few_shapes, "min_agreement": 0, "min_int8": share} if precision == "int8" else {}
     file = export_family(name, precision=precision, batch="dynamic", **options)
     metadata = build_engine(file, tmp_path / "a.engine")
     assert (metadata.precision, metadata.nms_form) == (precision, "static")
+    assert ("INT8 is unlikely to be faster than FP16" in caplog.text) == (precision == "int8")
     plan, stored = read_engine(tmp_path / "a.engine")
     assert stored == metadata
     assert len(plan) > file.stat().st_size / 2

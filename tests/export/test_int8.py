@@ -99,7 +99,7 @@ def test_it_is_repeatable(int8, shapes, tmp_path):
 
 @pytest.mark.parametrize("name", ["11", "x-one-class"])
 @pytest.mark.slow
-def test_dynamic_shapes(name, seeded_model, few, exported):
+def test_dynamic_shapes(name, true_batches, seeded_model, few, exported):
     options = {"precision": "int8", "calib": few, "min_agreement": 0, "size": seeded.SIZE, "conf": 0.1}
     path = exported(seeded_model(name).path, batch="dynamic", dynamic_size=True, **options)
     images = sorted(few.iterdir())[:3]
@@ -110,7 +110,7 @@ def test_dynamic_shapes(name, seeded_model, few, exported):
 def test_an_unmet_budget_fails_and_writes_nothing(few, tmp_path, monkeypatch):
     honest = symmetric._quantize
     monkeypatch.setattr(
-        symmetric, "_quantize", lambda b, x, by, shape: honest(b, x, replace(by, step=by.step * 100), shape)
+        symmetric, "_quantize", lambda b, x, by, *rest: honest(b, x, replace(by, step=by.step * 100), *rest)
     )
     result = run("export", FCOS, "-o", tmp_path / "a.onnx", "--precision", "int8", "--calib", few)
     assert result.exit_code == 1

@@ -35,6 +35,11 @@ def is_variable(tensor: gs.Tensor) -> bool:
     return isinstance(tensor, gs.Variable) and not tensor.is_empty()
 
 
+def has_size(tensor: gs.Tensor) -> bool:
+    """Whether a tensor is a map [B, C, H, W] with no free axis."""
+    return len(tensor.shape or ()) == 4 and all(isinstance(extent, int) for extent in tensor.shape)
+
+
 def maker_of(tensor: gs.Tensor, op: str) -> gs.Node | None:
     """The node that computes `tensor`, if its operator is `op`."""
     return next((node for node in tensor.inputs if node.op == op), None)

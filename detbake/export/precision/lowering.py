@@ -19,6 +19,7 @@ from detbake.export.precision.half import HalfPlan, plan_half, run_rounded, to_h
 from detbake.export.precision.int8.linear import gemm_as_matmul
 from detbake.export.precision.int8.quantize import quantize
 from detbake.export.precision.sensitive import PRODUCTS
+from detbake.export.precision.sharing import yielding_threads
 from detbake.export.targets import target_named
 from detbake.graph.artifact import to_onnx
 from detbake.graph.session import cpu_session
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 _IMAGES_FOR_RANGES = 32
 
 
+@yielding_threads()
 def lower_precision(
     network: gs.Graph, model: Model, metadata: Metadata, images: CalibrationImages | None, budget: Int8Budget
 ) -> tuple[gs.Graph, Quantization | None]:

@@ -96,9 +96,7 @@ class Distances:
         """See `BoxCoding`."""
         if self.bins:
             weights = raw.reshape(-1, raw.shape[1], 4, len(self.bins)).softmax(3)
-            # As one tall matrix: onnxruntime would multiply each cell's by itself, ten times as slowly.
-            means = weights.reshape(-1, len(self.bins)) @ torch.tensor(self.bins, dtype=torch.float32)[:, None]
-            raw = means.reshape(-1, raw.shape[1], 4)
+            raw = (weights * torch.tensor(self.bins, dtype=torch.float32)).sum(3)  # a product would not fuse
         before, after = _SIZES[self.size](raw).split([2, 2], 2)
         return torch.cat([point - before * anchor, point + after * anchor], 2)
 

@@ -156,7 +156,7 @@ class GridDecoder:
         priors = []
         for level, maps in enumerate(self._with_peaks(heads)):
             grid = maps["boxes"].shape[2:]
-            levels.append({kind: _by_cell(_rows(head), len(self.anchors[level])) for kind, head in maps.items()})
+            levels.append({kind: _cells(head, len(self.anchors[level])) for kind, head in maps.items()})
             priors.append(self._priors(level, torch.arange(grid[0])[:, None], torch.arange(grid[1]), grid, size))
         return levels, priors
 
@@ -225,6 +225,13 @@ def _joined(levels: Sequence[_Cells]) -> dict[str, Tensor]:
 def _rows(head: Tensor) -> Tensor:
     """[B, positions, channels] from a map. onnxruntime's convolutions can write this layout at no cost."""
     return head.permute(0, 2, 3, 1).reshape(head.shape[0], -1, int(head.shape[1]))
+
+
+def _cells(head: Tensor, anchors: int) -> Tensor:
+    """[B, cells, values] from a map, in one transposition."""
+    if anchors == 1:
+        return _rows(head)
+    return head.reshape(head.shape[0], int(head.shape[1]) // anchors, -1).transpose(1, 2)
 
 
 def _by_cell(rows: Tensor, anchors: int) -> Tensor:

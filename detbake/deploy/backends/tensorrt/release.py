@@ -72,6 +72,11 @@ def lower(
     if (form, settings) != (metadata.nms_form, metadata.nms):
         model, metadata = with_nms(model, metadata, form, settings)
     require_fit(model.SerializeToString(), metadata, shapes)
+    if release.is_rtx and metadata.precision == "int8":
+        log.warning(
+            "INT8 is unlikely to be faster than FP16 on TensorRT-RTX, which gives each INT8 convolution a second "
+            "kernel and FP32 results. Export with --precision fp16 too, and compare the engines with `detbake bench`"
+        )
     if form == "plugin":
         # Parsers before 10.7 would build the function instead, and later ones do so whenever the plugin is not found.
         del model.functions[:]

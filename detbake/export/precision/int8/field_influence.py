@@ -33,7 +33,7 @@ class Cells:
 
 def signs(like: Tensor, random: torch.Generator) -> Tensor:
     """Random values of 1 and -1, in the shape of `like`."""
-    return torch.empty(like.shape).bernoulli_(generator=random).mul_(2).sub_(1)
+    return torch.empty(like.shape).random_(2, generator=random).mul_(2).sub_(1)
 
 
 def field_term(field: Field, values: Tensor, maps: Sequence[Tensor], cells: Cells) -> Tensor:

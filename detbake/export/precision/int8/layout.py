@@ -30,6 +30,8 @@ class Layer:
     """The nearest convolutions upstream."""
     rounds_output: bool = False
     """As onnxruntime's kernels do, before the activation and before the Add."""
+    sums_pairs: bool = False
+    """Whether its products are added two by two in 16 bits, as on x86 without VNNI."""
     tied: frozenset[str] = frozenset()
     """The linear layers that feed it through a GELU. TensorRT 10.16 and 11.3 are reported to give NaN if such a layer
     is INT8 and its reader FP16, so they stay in float with it."""

@@ -84,5 +84,6 @@ def _report(network: gs.Graph, calibration: Calibration, in_float: Collection[st
         boundaries=count_boundaries(layers, in_float),
         rescaled_tensors=extra_scales + sum(calibration.scalings[name].gains is not None for name in used),
         float_layers=tuple(name for name in ranked if name in in_float),
+        fits_16_bits=any(layer.sums_pairs for layer in layers),
         sensitivity={name: round(harms[name] / total, 5) for name in ranked},
     )

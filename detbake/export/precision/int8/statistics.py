@@ -92,7 +92,7 @@ def weighted_histogram(values: Tensor, gradient: Tensor, row_of: Callable[[Tenso
 
 def pixel_importance(gradient: Tensor) -> Tensor:
     """[H * W], positive. The gradient's length, not its square, so that a few objects do not decide everything."""
-    length = torch.linalg.vector_norm(_by_pixel(gradient), dim=1)
+    length = _by_pixel(gradient).square().sum(1).sqrt_()  # vector_norm is several times slower
     return length + _EVEN_SHARE * length.mean() + 1e-30
 
 

@@ -14,7 +14,7 @@ from detbake.export.precision.half import value_nodes
 from detbake.export.precision.int8.calibration import Calibration
 from detbake.export.precision.int8.layout import MOVES_VALUES, Layer, find_layers, scale_groups
 from detbake.export.precision.int8.linear import quantize_linear
-from detbake.export.precision.int8.scales import CLIP_PENALTY, MOST_HEADROOM, Scaling, typical_error
+from detbake.export.precision.int8.scales import CLIP_PENALTY, Scaling, typical_error
 from detbake.export.precision.int8.statistics import MAGNITUDES, Statistics, weighted_histogram
 from detbake.graph.builder import Builder
 
@@ -25,6 +25,8 @@ _FOLDED = ("Relu",)
 """Activations that a quantization from zero upward does by itself."""
 _INSURANCE = 0.1
 """The share of the network's error that all tensors together may spend on headroom."""
+_MOST_HEADROOM = 5
+"""In bins: about half as much again."""
 _ACTIVATION_COST, _CONVERSION_COST = 35, 60
 """For each value, in the multiply-adds that INT8 must speed up to pay for it. From profiles on AVX-512 with VNNI."""
 
@@ -60,7 +62,8 @@ class CpuScheme:
     def layers(self) -> list[Layer]:
         """See `Scheme`."""
         return [
-            replace(layer, rounds_output=not layer.is_linear, tied=frozenset()) for layer in find_layers(self.network)
+            replace(layer, rounds_output=not layer.is_linear, sums_pairs=not _is_depthwise(layer), tied=frozenset())
+            for layer in find_layers(self.network)
         ]
 
     def in_float(self, calibration: Calibration) -> set[str]:
@@ -118,6 +121,10 @@ class CpuScheme:
         for unit in find_units(graph.cleanup().toposort()):
             _keep_in_float(b, unit)
         return graph.cleanup().toposort()
+
+
+def _is_depthwise(layer: Layer) -> bool:
+    return tuple(layer.as_conv.inputs[1].shape[:2]) == (layer.conv.attrs.get("group", 1), 1) != (1, 1)
 
 
 def _fastest_float_start(calibration: Calibration) -> set[str]:
@@ -193,7 +200,7 @@ def _best_range(histogram: Tensor, slack: float) -> Scaling:
     best = divmod(int(errors.argmin()), len(_CLIPS))
     clips = []
     for start, curve, weights in zip(best, (errors[:, best[1]], errors[best[0]]), histogram, strict=True):
-        limit = int(weights.nonzero().max()) + 1 + MOST_HEADROOM if weights.any() else 0
+        limit = int(weights.nonzero().max()) + 1 + _MOST_HEADROOM if weights.any() else 0
         clips.append(float(_CLIPS[start + int((curve[start + 1 : limit + 1] <= errors.min() + slack / 2).sum())]))
     step = max(sum(clips) / _TOP, 1e-9)
     return Scaling(float(np.float32(step)), zero=round(clips[1] / step))
