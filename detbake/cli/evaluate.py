@@ -10,6 +10,7 @@ from typer import Argument, Option
 from detbake.cli.options import (
     BatchOption,
     DeviceOption,
+    FastDecodeOption,
     JsonOption,
     LabelsOption,
     MetadataOption,
@@ -36,6 +37,7 @@ def evaluate(
     results: Annotated[Path | None, Option(help="Also write the detections as COCO results JSON.")] = None,
     report: ReportOption = None,
     overwrite: OverwriteOption = False,
+    fast_decode: FastDecodeOption = False,
     size: SizeOption = None,
     batch: BatchOption = None,
     device: DeviceOption = "auto",
@@ -59,6 +61,7 @@ def evaluate(
         dataset,
         names=names,
         multi_label=multi_label,
+        fast_decode=fast_decode,
         size=size,
         batch=batch,
         device=device,

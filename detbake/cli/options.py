@@ -10,6 +10,9 @@ from detbake.core.settings import Device
 
 SizeOption = Annotated[str | None, Option(help="The input size, if it is dynamic.  [default: as exported or built]")]
 BatchOption = Annotated[int | None, Option(help="Images in one run, if that is dynamic.  [default: an engine's most]")]
+FastDecodeOption = Annotated[
+    bool, Option("--fast-decode", help="Decode large JPEGs at a reduced size. It changes scores a little.")
+]
 DeviceOption = Annotated[Device, Option(help="For an ONNX file; auto takes CUDA where it works.")]
 MetadataOption = Annotated[Path | None, Option(help="For an engine from trtexec: its JSON or its ONNX file.")]
 FamilyOption = Annotated[str | None, Option(help="Only where the file cannot tell, as for yolox-legacy.")]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from detbake.cli.options import BatchOption, DeviceOption, MetadataOption, SizeOption
+from detbake.cli.options import BatchOption, DeviceOption, FastDecodeOption, MetadataOption, SizeOption
 from detbake.cli.overwrite import OverwriteOption
 from detbake.core.addresses import refuse_address
 from detbake.core.errors import DetbakeError, InputError
@@ -49,6 +49,7 @@ def predict(
     yolo_labels: Annotated[Path | None, Option(metavar="DIR", help="Write pseudo-labels in YOLO's format.")] = None,
     coco: Annotated[Path | None, Option(metavar="FILE", help="Write pseudo-labels as COCO's JSON.")] = None,
     max_frames: Annotated[int | None, Option(min=1, help="Stop each video after this many frames.")] = None,
+    fast_decode: FastDecodeOption = False,
     size: SizeOption = None,
     batch: BatchOption = None,
     device: DeviceOption = "auto",
@@ -70,7 +71,7 @@ def predict(
     detbake predict best.onnx aerial/ --tile --yolo-labels labels/
     detbake predict best.onnx s3://bucket/photos --ray auto --parquet s3://bucket/found
     """
-    options: dict[str, Any] = {"conf": conf, "size": size, "batch": batch, "device": device}
+    options: dict[str, Any] = {"conf": conf, "size": size, "batch": batch, "device": device, "fast_decode": fast_decode}
     options |= {"tile": tile, "tile_size": tile_size, "class_conf": _parse_class_conf(class_conf or [])}
     options["classes"] = None if classes is None else _items(classes)
     if ray is not None:

@@ -1,6 +1,6 @@
 """Where an image lands in the network's input, and how boxes find their way back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,22 @@ class Placement:
         height, width = self.original
         corners = self.to_original(boxes.reshape(-1, 2, 2))
         return corners.clip(0, (width, height)).reshape(-1, 4).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """How an image that was decoded at a fraction of its size lies in its `original`."""
+
+    original: Size
+    factor: int
+    start: tuple[int, int]
+    """x, y: its corner in the original's pixels. It is negative where a turn has brought a part pixel to the front."""
+
+    def undo(self, at: Placement) -> Placement:
+        """The original's placement, from the reduced image's."""
+        gain = np.array(at.gain) / self.factor
+        shift = at.shift - gain * self.start
+        return replace(at, original=self.original, gain=tuple(gain.tolist()), shift=tuple(shift.tolist()))
 
 
 def place(original: Size, canvas: Size, rule: Preprocess) -> Placement:

@@ -14,6 +14,8 @@ Tensors = Mapping[str, np.ndarray]
 INPUT_NAME = "images"
 PIXELS = "pixels"
 """The float32 [B, 3, H, W] input of a network by itself."""
+LOOP_NAME = "each_image"
+"""The node that runs a batch of the CPU target one image at a time."""
 THRESHOLD_NAME = "decode/threshold"
 """In a graph that selects cells by their score, and so has a K that varies: the float32 score that they must reach."""
 SERVED_INPUT = "image"

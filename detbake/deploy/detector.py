@@ -36,7 +36,7 @@ from detbake.core.settings import (
 from detbake.core.tensors import Tensors
 from detbake.deploy.artifact_files import is_engine, sidecar_of
 from detbake.deploy.read_ahead import Origin, look_ahead, origin_of, prepare_ahead, require_many
-from detbake.deploy.runner import Prepared, Request, Runner, input_size
+from detbake.deploy.runner import Prepared, Request, Runner, input_size, prepare_reduced
 from detbake.deploy.thresholds import (
     LEFT_OUT,
     ClassConf,
@@ -86,6 +86,8 @@ class Detector:
         class_conf: Thresholds by class name or id, which take the place of `conf` for those classes.
         tile: Also detect in overlapping tiles of each image, and merge the results, to find small objects.
         tile_size: A tile's size in the image's pixels, if not the input size.
+        fast_decode: Decode a large JPEG at a half, a quarter or an eighth of its size, but no smaller than the input.
+            That is several times faster, and changes scores a little.
         multi_label: Whether a box may come out under several classes, in place of the exported setting.
         size: The input size, among those that a dynamic artifact takes.
         batch: The images in one run of a stream, among the batches that a dynamic artifact takes.
@@ -101,6 +103,8 @@ class Detector:
     files: list[Path]
     """What it was opened from, which no output may replace."""
     _tile: Size | None
+    _reduce_for: Size | None
+    """With `fast_decode`, the input size."""
 
     def __init__(
         self,
@@ -111,6 +115,7 @@ class Detector:
         class_conf: ClassConf | None = None,
         tile: bool = False,
         tile_size: SizeLike | None = None,
+        fast_decode: bool = False,
         multi_label: bool | None = None,
         size: SizeLike | None = None,
         batch: int | None = None,
@@ -127,11 +132,17 @@ class Detector:
             raise InputError("--tile-size needs --tile (in Python, tile=True)")
         if tile_size is not None and min(parse_size(tile_size, 1)) < _LEAST_TILE:
             raise InputError(f"a tile's sides must be at least {_LEAST_TILE} pixels; got {tile_size}")
+        if fast_decode and tile:
+            raise InputError("--tile needs every pixel of an image; leave out --fast-decode")
+        if fast_decode and "://" in os.fspath(artifact):
+            raise InputError("a served model decodes its images itself; leave out --fast-decode")
         request = Request(conf, multi_label, size, batch, threads)
         self._use(_open_runner(os.fspath(artifact), Path(metadata) if metadata else None, device, request), conf)
         self.files = [Path(artifact), Path(metadata) if metadata else sidecar_of(Path(artifact))]
         if tile:
             self._tile = input_size(self.metadata, size) if tile_size is None else parse_size(tile_size, 1)
+        if fast_decode:
+            self._reduce_for = input_size(self.metadata, size)
         if classes is not None or class_conf:
             try:
                 self._thresholds, self._class_conf = only_classes(classes, self._names), dict(class_conf or {})
@@ -155,7 +166,7 @@ class Detector:
         self._names, self._class_conf = runner.metadata.class_names, dict[Any, float]()
         self._thresholds = np.full(len(self._names), float(self._conf))
         self._served = self._thresholds  # the lowest that any call has asked of the runner
-        self._tile = None
+        self._tile = self._reduce_for = None
         _in_use.add(self)
 
     @property
@@ -245,7 +256,7 @@ class Detector:
         thresholds, runner = self._for_call(conf), self._live_runner()
         if self._tile:
             return self._in_tiles(origin_of(picture), _on_host(picture, color), self._tile, thresholds)
-        prepared = runner.prepare(picture, color)
+        prepared = self._prepare(runner, picture, color)
         return self.collect([(origin_of(picture), prepared)], runner.submit([prepared])(), thresholds)[0]
 
     def stream(
@@ -291,6 +302,10 @@ class Detector:
                 else:
                     yield self._in_tiles(origin, pixels, self._tile, thresholds)
 
+    def _prepare(self, runner: Runner, image: ImageLike, color: Color | None) -> Prepared:
+        size = self._reduce_for
+        return prepare_reduced(runner, image, color, size) if size else runner.prepare(image, color)
+
     def _in_tiles(self, origin: Origin, pixels: np.ndarray, tile: Size, thresholds: np.ndarray | None) -> Detections:
         windows = tile_windows((pixels.shape[0], pixels.shape[1]), tile)
         crops = [pixels[top:bottom, left:right] for left, top, right, bottom in windows.tolist()]
@@ -326,7 +341,7 @@ class Detector:
 
         workers, is_stable = min(max(usable_cores(), runner.depth // 2), 8), at_rest or isinstance(pictures, Sequence)
         ahead = prepare_ahead(
-            pictures, lambda image: runner.prepare(image, color), is_stable, workers, workers + runner.batch_size
+            pictures, partial(self._prepare, runner, color=color), is_stable, workers, workers + runner.batch_size
         )
         with closing(ahead):
             for origin, prepared in ahead:

@@ -1,14 +1,16 @@
 """What `Detector` needs of a runtime."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from detbake.core.errors import InputError
-from detbake.core.geometry import Placement
+from detbake.core.geometry import Placement, place
 from detbake.core.metadata import Metadata
 from detbake.core.settings import MAX_BATCH, NmsSettings, Size, SizeLike, format_size, parse_size
 from detbake.core.tensors import Tensors
+from detbake.images.reading import Encoded, read_reduced
 from detbake.plugins.reference import efficient_nms
 
 
@@ -111,6 +113,16 @@ def batch_size(metadata: Metadata, requested: int | None) -> int:
         taken = str(most) if least == most else f"{least} to {most}"
         raise InputError(f"this model takes batches of {taken}, not {requested}; for others, {remedy}")
     return requested or default
+
+
+def prepare_reduced(runner: Runner, image: Any, color: Any, size: Size) -> Prepared:
+    """`Runner.prepare`, with a JPEG decoded no larger than it must be for an input of `size`."""
+    if not isinstance(image, str | os.PathLike | Encoded):
+        return runner.prepare(image, color)
+    pixels, reduction = read_reduced(image, lambda original: place(original, size, runner.metadata.preprocess).resized)
+    prepared = runner.prepare(pixels, "rgb")
+    assert prepared.placement is not None
+    return replace(prepared, placement=reduction.undo(prepared.placement)) if reduction else prepared
 
 
 def finish_outputs(outputs: Tensors, metadata: Metadata) -> Tensors:

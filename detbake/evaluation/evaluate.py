@@ -74,6 +74,7 @@ def evaluate(
     images: PathLike | None = None,
     names: PathLike | Sequence[str] | None = None,
     multi_label: bool | None = None,
+    fast_decode: bool = False,
     size: SizeLike | None = None,
     batch: int | None = None,
     device: Device = "auto",
@@ -87,6 +88,7 @@ def evaluate(
         images: The images' folder, if the labels do not lead to it.
         names: The model's classes as the labels name them, or a file of them.
         multi_label: Replaces the exported setting.
+        fast_decode: As for `Detector`.
         size: The input size, for a dynamic artifact.
         batch: The batch size, for a dynamic artifact.
         device: Where an ONNX file runs.
@@ -104,7 +106,7 @@ def evaluate(
         built = read_engine(Path(artifact), metadata)[1]
         conf = max(FLOOR, built.nms.conf) if built.nms.conf <= FAIR_THRESHOLD else FLOOR
     options: dict[str, Any] = {"size": size, "batch": batch, "device": device, "metadata": metadata}
-    with Detector(artifact, conf=conf, multi_label=multi_label, **options) as detector:
+    with Detector(artifact, conf=conf, multi_label=multi_label, fast_decode=fast_decode, **options) as detector:
         categories = dataset.categories_for(_class_names(detector.metadata, names))
         paths = [image.path for image in dataset.images]
         found = [result.compacted() for result in track(detector.stream(paths), "Detecting", len(paths))]

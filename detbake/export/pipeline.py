@@ -41,12 +41,14 @@ from detbake.export.precision.calibration_images import CalibrationImages
 from detbake.export.precision.lowering import lower_precision
 from detbake.export.targets import target_named
 from detbake.export.tracing import trace_network
+from detbake.graph.batching import with_loop
 from detbake.graph.frame import require_frame_support
 from detbake.images.sources import list_images
 from detbake.labels.names import read_names
 from detbake.models.families.custom.loader import CustomModel
 from detbake.models.formats.hubs import locate
 from detbake.models.heads.field_codings import overlap_rule
+from detbake.models.heads.function import FunctionDecoder
 from detbake.models.loading import load_checkpoint
 from detbake.models.model import Model
 from detbake.models.norm_statistics import doubts
@@ -132,7 +134,9 @@ def export_onnx(
     form = usual if nms == "auto" else nms
     require_room(form, settings, fixed_shapes=TRAITS[target].builds_engines)
     takes_any_size = dynamic_size or not (model.fixed_size or model.may_freeze_size)
-    is_tight = maker.pads_minimally and batch == 1 and takes_any_size and model.preprocess.placement != "stretch"
+    is_tight = maker.pads_minimally and takes_any_size and model.preprocess.placement != "stretch"
+    images_at_once = None if batch == "dynamic" else batch
+    traced_batch = 1 if maker.loops_over_batch else images_at_once
     settled = {"size": size is not None, "padding": is_tight}
     metadata = Metadata(
         family=loaded.family,
@@ -140,7 +144,7 @@ def export_onnx(
         size=_input_size(model, size, dynamic_size),
         stride=model.stride,
         dynamic_size=dynamic_size or is_tight,
-        batch=None if batch == "dynamic" else batch,
+        batch=traced_batch,
         input="uint8" if input == "frame" else input,  # the wrapper goes around the checked graph
         precision=precision,
         preprocess=model.preprocess,
@@ -153,6 +157,8 @@ def export_onnx(
         assumptions=tuple(guess for guess in model.assumptions if not settled.get(guess.key)),
         reference=model.reference,
         fields=model.decoder.fields,
+        # A user's own decode may well hold only for the batch that was asked for.
+        any_batch=traced_batch not in (1, None) and not isinstance(model.decoder, FunctionDecoder),
     )
     if input == "frame":
         require_frame_support(metadata)
@@ -172,6 +178,8 @@ def export_onnx(
     log.info("Checked the network, decode and NMS against %s", REFERENCES[model.reference])
     if input == "frame":
         exported, metadata = add_checked_frame(exported, metadata)
+    if metadata.batch != images_at_once:
+        exported, metadata = with_loop(exported, metadata, images_at_once)
     write_together({output: exported.SerializeToString()})
     return metadata
 

@@ -72,9 +72,10 @@ def trace_decode(model: Model, metadata: Metadata) -> gs.Graph:
     """Raw heads, and for a dynamic size `pixels`, to the candidates: `boxes`, `scores` and the fields."""
     pixels = torch.zeros(1, 3, *metadata.size)
     examples = {PIXELS: pixels, **dict(zip(model.decoder.head_names, model.network(pixels), strict=True))}
-    examples = {name: value.expand(metadata.batch or 1, *value.shape[1:]) for name, value in examples.items()}
+    batch = None if metadata.any_batch else metadata.batch
+    examples = {name: value.expand(batch or 1, *value.shape[1:]) for name, value in examples.items()}
     axes = {
-        name: ({} if metadata.batch else {0: BATCH})
+        name: ({} if batch else {0: BATCH})
         | ({axis: f"{name}_{axis}" for axis in _size_axes(value)} if metadata.dynamic_size else {})
         for name, value in examples.items()
     }

@@ -2,6 +2,7 @@
 
 import io
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 
@@ -9,6 +10,8 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
 
+from detbake.core.geometry import Reduction
+from detbake.core.settings import Size
 from detbake.images.depth import to_8_bits
 from detbake.images.pages import is_animation, starting_at, tiff_pages
 
@@ -29,13 +32,24 @@ _LOST_DATA = ("premature end", "bad huffman code", "bad arithmetic code", "inste
 """What libjpeg says when it fills part of an image with grey or noise."""
 _ORIENTATIONS = {2: (0, 1, 0), 3: (0, 1, 1), 4: (0, 0, 1), 5: (1, 0, 0), 6: (1, 1, 0), 7: (1, 1, 1), 8: (1, 0, 1)}
 """EXIF's, as the arguments of `reorient`."""
+_REDUCTIONS = (8, 4, 2)
+"""Those for which libjpeg has vector code, or needs none."""
+_LEAST_REDUCED = 16
 _SEVERAL_FRAMES = "it is an animation, of which only one frame would be read; convert it to a video or to images"
 
 
 def decode_file(data: bytes, source: object) -> np.ndarray:
     """`source` names the file in warnings."""
-    if data.startswith(b"\xff\xd8") and (pixels := _decode_jpeg(data, source)) is not None:
-        return pixels
+    return decode_reduced(data, source, lambda size: size)[0]
+
+
+def decode_reduced(data: bytes, source: object, needed: Callable[[Size], Size]) -> tuple[np.ndarray, Reduction | None]:
+    """Decode a JPEG at a half, a quarter or an eighth, if it then still has the size `needed` for its upright size."""
+    jpeg = _decode_jpeg(data, source, needed) if data.startswith(b"\xff\xd8") else None
+    return jpeg or (_decode_other(data), None)
+
+
+def _decode_other(data: bytes) -> np.ndarray:
     if len(pages := tiff_pages(io.BytesIO(data))) > 1:
         raise ValueError(
             f"it has {len(pages)} pages, and one image is expected here. `predict` without --ray reads every page of a "
@@ -93,7 +107,9 @@ def _imdecode(data: np.ndarray, flags: int) -> np.ndarray | None:
         raise ValueError(too_large if "CV_IO_MAX" in error.err else error.err) from error
 
 
-def _decode_jpeg(data: bytes, source: object) -> np.ndarray | None:
+def _decode_jpeg(
+    data: bytes, source: object, needed: Callable[[Size], Size]
+) -> tuple[np.ndarray, Reduction | None] | None:
     """None leaves the file to OpenCV: one in CMYK, one too large, or one with a fault that costs no pixels."""
     if simplejpeg is None:
         return None
@@ -101,18 +117,30 @@ def _decode_jpeg(data: bytes, source: object) -> np.ndarray | None:
         height, width, colors, _ = simplejpeg.decode_jpeg_header(data)
         if height * width > _MOST_PIXELS:
             return None
-        pixels = simplejpeg.decode_jpeg(data)
+        turn = _jpeg_orientation(data)
+        upright = (width, height) if turn and turn[0] else (height, width)
+        spare = min(side // least for side, least in zip(upright, needed(upright), strict=True))
+        # libjpeg takes the smallest size that is as large as asked, which in a tiny image may be another fraction's.
+        factor = next((n for n in _REDUCTIONS if n <= spare and min(upright) >= _LEAST_REDUCED), 1)
+        least = {"min_height": -(-height // factor), "min_width": -(-width // factor)} if factor > 1 else {}
+        pixels = simplejpeg.decode_jpeg(data, **least)
     except (ValueError, KeyError) as error:
         if any(sign in str(error).lower() for sign in _LOST_DATA):
             raise ValueError(f"it is damaged or truncated ({error})") from error
         if "Corrupt" in str(error):  # stray bytes are either a camera's padding or what damage left over
             _warn_once(f"{source} may be damaged ({error})")
         return None
+    if turn is None or colors in ("CMYK", "YCCK"):
+        return None
+    start = -turn[1] * (-upright[1] % factor), -turn[2] * (-upright[0] % factor)
+    return reorient(pixels, *turn), Reduction(upright, factor, start) if factor > 1 else None
+
+
+def _jpeg_orientation(data: bytes) -> tuple[int, int, int] | None:
     with suppress(Exception):  # Pillow raises many types for a header that it does not understand
         exif = Image.Exif()
         exif.load(JpegImagePlugin.JpegImageFile(io.BytesIO(data)).info.get("exif", b""))
-        if colors not in ("CMYK", "YCCK"):
-            return reorient(pixels, *_ORIENTATIONS.get(exif.get(ExifTags.Base.Orientation, 1), (0, 0, 0)))
+        return _ORIENTATIONS.get(exif.get(ExifTags.Base.Orientation, 1), (0, 0, 0))
     return None
 
 

@@ -1,7 +1,7 @@
 """Every route by which an image arrives ends as one upright uint8 RGB array."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +13,9 @@ from PIL import Image
 
 from detbake.core.errors import InputError
 from detbake.core.files import PathLike, open_input, read_input
-from detbake.core.settings import Color, require_choice
-from detbake.images.decoding import decode_file, decode_pillow, decode_with_opencv
+from detbake.core.geometry import Reduction
+from detbake.core.settings import Color, Size, require_choice
+from detbake.images.decoding import decode_file, decode_pillow, decode_reduced, decode_with_opencv
 from detbake.images.pages import Page, starting_at
 
 _DLPACK_CUDA = (2, 13)
@@ -58,6 +59,13 @@ def read_image(image: ImageLike, color: Color | None = None) -> np.ndarray:
     if hasattr(image, "__dlpack__"):
         return _from_array(np.from_dlpack(image), color)  # type: ignore[arg-type]
     raise InputError(f"an image is a path, a NumPy array or a PIL image; got {type(image).__name__}")
+
+
+def read_reduced(file: PathLike | Encoded, needed: Callable[[Size], Size]) -> tuple[np.ndarray, Reduction | None]:
+    """`read_image`, with a large JPEG decoded only to about the size `needed` for its upright size."""
+    encoded = encode(file, None)
+    with _naming(encoded.source):
+        return decode_reduced(encoded.data, encoded.source, needed)
 
 
 def decode(data: bytes, source: object) -> np.ndarray:

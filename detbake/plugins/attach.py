@@ -14,6 +14,7 @@ from detbake.core.metadata import Metadata
 from detbake.core.settings import MAX_TOP_K, NmsForm, NmsSettings
 from detbake.core.tensors import THRESHOLD_NAME, candidate_names, detection_layouts, map_names
 from detbake.graph.artifact import to_onnx
+from detbake.graph.batching import has_loop, with_loop, without_loop
 from detbake.graph.builder import Builder
 from detbake.graph.frame import with_frame, without_frame
 from detbake.graph.top_k import split_large_top_k
@@ -125,6 +126,8 @@ def with_nms(
     With `for_onnxruntime`, the static form compares only the candidates that reach the threshold. That gives the same
     results far sooner there, since onnxruntime would write every step of all the comparisons to memory.
     """
+    if has_loop(model):
+        return with_loop(*with_nms(*without_loop(model, metadata), form, settings, for_onnxruntime), metadata.batch)
     if metadata.input == "frame":
         return with_frame(*with_nms(*without_frame(model, metadata), form, settings, for_onnxruntime))
     settings = settle_rule(form, settings)

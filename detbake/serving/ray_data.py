@@ -34,6 +34,7 @@ _IMAGES_A_TASK = 32
 _FETCHES = 8
 _RETRIES = 4
 """An image that kills every worker must end the run, and not hold it for ever."""
+_CHANGE_RESULTS = ("classes", "class_conf", "tile", "tile_size", "fast_decode")
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def predict_with_ray(
         "sha256": hashlib.sha256(files[artifact.name]).hexdigest(),
         "conf": options["conf"],
         "size": options["size"],
-        **{name: options[name] for name in ("classes", "class_conf", "tile", "tile_size") if options.get(name)},
+        **{name: options[name] for name in _CHANGE_RESULTS if options.get(name)},
     }
     done = ledger.resume(settings, described.fields)
     waiting = [image for image in images if image not in done]

@@ -15,6 +15,7 @@ from detbake.core.served import served_layouts
 from detbake.core.settings import Layout
 from detbake.core.tensors import INPUT_NAME, SERVED_INPUT
 from detbake.graph.artifact import parse_onnx
+from detbake.graph.batching import without_loop
 from detbake.plugins.attach import with_nms
 
 log = logging.getLogger(__name__)
@@ -41,10 +42,10 @@ def largest_batch(metadata: Metadata, backend: Backend) -> int:
 def network_file(artifact: Path, metadata: Metadata, backend: Backend) -> bytes:
     """Return the model file for a backend, which must compute what `Detector` computes.
 
-    Triton's onnxruntime backend cannot be given the session options of `plugins.session`.
+    Triton's onnxruntime backend cannot be given the session options of `graph.session`.
 
     Raises:
-        InputError: For INT8 on that backend.
+        InputError: For INT8 that needs one of them.
     """
     if backend == "tensorrt" and not (metadata.batch or metadata.engine):
         log.warning(
@@ -54,12 +55,14 @@ def network_file(artifact: Path, metadata: Metadata, backend: Backend) -> bytes:
         )
     if backend == "tensorrt":
         return read_input(artifact)
-    if backend == "onnxruntime" and metadata.precision == "int8":
+    if backend == "onnxruntime" and metadata.precision == "int8" and not metadata.fits_16_bits:
         raise InputError(
             f"{artifact} is INT8, which Triton's onnxruntime backend can compute wrongly: its integer kernels overflow "
             "on some CPUs, and it has no setting against that. Use --backend python, or package an engine"
         )
     model = parse_onnx(artifact)
+    if metadata.batch == 1:
+        model, _ = without_loop(model, metadata)
     if metadata.compares_all_candidates:
         model, _ = with_nms(model, metadata, "static", metadata.nms, for_onnxruntime=True)
     if backend == "onnxruntime":

@@ -83,6 +83,8 @@ def package_triton(
             f"{artifact} is TensorRT-RTX's, which Triton cannot load; package its ONNX file, or a TensorRT engine"
         )
     described, network = replace(described, size=input_size(described, None)), f"{name}_network"
+    if described.minimal_padding:  # each image has a size of its own, so none can share a batch
+        described = replace(described, batch=1)
     model_file = "model.plan" if is_engine(artifact) else "model.onnx"
     for model in (folder / name, folder / network):
         if model.exists() and not (model / _MARK).exists() and not overwrite:

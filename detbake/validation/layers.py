@@ -17,6 +17,7 @@ from detbake.export.checks.probe import with_outputs
 from detbake.export.checks.selections import network_selections
 from detbake.export.checks.stages import HEAD_TOLERANCE, rms, spread_of
 from detbake.export.pipeline import float_graph
+from detbake.graph.batching import without_loop
 from detbake.graph.session import cpu_session
 from detbake.images.letterbox import as_input, fit
 from detbake.images.reading import read_image
@@ -28,6 +29,7 @@ _TENSORS_AT_ONCE = 100
 
 def first_diverging_layer(exported: onnx.ModelProto, model: Model, metadata: Metadata, image: Path) -> str:
     """In words, the network's first tensor that differs from a fresh FP32 export's on `image`."""
+    exported, metadata = without_loop(exported, metadata)
     reference = float_graph(model, replace(metadata, precision="fp32", preprocess=model.preprocess))
     shared = {name for node in reference.graph.node for name in node.output}
     # Past the network, the least change in a score reorders the cells, and tensors can no longer be compared.

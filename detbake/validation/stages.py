@@ -14,6 +14,7 @@ from detbake.export.checks.frame import check_frame
 from detbake.export.checks.probe import Probe
 from detbake.export.checks.stages import check_candidates, check_heads, check_nms
 from detbake.export.targets import target_named
+from detbake.graph.batching import without_loop
 from detbake.graph.frame import without_frame
 from detbake.images.letterbox import fit, normalise
 from detbake.images.reading import read_image
@@ -33,6 +34,7 @@ def check_preprocess(model: Model, metadata: Metadata) -> None:
 
 def check_graph(exported: onnx.ModelProto, model: Model, metadata: Metadata, images: Sequence[Path]) -> None:
     """Raises StageError. The metadata must have passed `check_preprocess`."""
+    exported, metadata = without_loop(exported, metadata)
     if metadata.input == "frame":
         check_frame(exported, metadata)
         exported, metadata = without_frame(exported, metadata)

@@ -15,7 +15,7 @@ from detbake.images.scenes import make_scene
 from tests.support.commands import run
 
 
-def test_bench_side_by_side(exported, shapes, tmp_path):
+def test_bench_side_by_side(true_batches, exported, shapes, tmp_path):
     files = [exported(), exported("fcos", batch=4)]
     result = run("bench", *files, "--images", shapes, "--runs", 7, "--json", tmp_path / "times.json")
     report = json.loads((tmp_path / "times.json").read_text())

@@ -50,7 +50,7 @@ def test_bad_images(detector, image, color, message):
 
 
 @pytest.mark.parametrize("batch", [1, 5, "dynamic"])
-def test_a_stream_keeps_order_and_results(batch, detector, exported, images):
+def test_a_stream_keeps_order_and_results(batch, true_batches, detector, exported, images):
     streamed = list(Detector(exported(batch=batch)).stream(images))
     assert [found.source for found in streamed] == list(map(str, images))
     for path, found in zip(images, streamed, strict=True):
@@ -65,7 +65,7 @@ def test_a_stream_reads_only_a_little_ahead(detector, images):
     assert len(taken) < 16
 
 
-def test_a_live_source_may_reuse_its_buffer(detector, exported, images):
+def test_a_live_source_may_reuse_its_buffer(true_batches, detector, exported, images):
     frames = [cv2.imread(str(path))[..., ::-1] for path in images[::3]]
     buffer = np.empty_like(frames[0])
     streamed = Detector(exported(batch=5)).stream((np.copyto(buffer, frame) or buffer for frame in frames), "rgb")
@@ -73,7 +73,7 @@ def test_a_live_source_may_reuse_its_buffer(detector, exported, images):
         assert_same(columns(detector(frame, "rgb")), columns(found))
 
 
-def test_a_bad_file_in_a_stream_loses_no_other(exported, images):
+def test_a_bad_file_in_a_stream_loses_no_other(true_batches, exported, images):
     detector, mixed, errors = Detector(exported(batch=5)), [*images[:2], "absent.png", images[2]], []
     stream = detector.stream(mixed)
     assert [next(stream).source, next(stream).source] == list(map(str, images[:2]))

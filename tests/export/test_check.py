@@ -6,10 +6,9 @@ import pytest
 
 from detbake import CheckError, Detector, export_onnx
 from detbake.core.settings import NmsSettings
-from detbake.export import pipeline
 from detbake.export.checks.stages import probe_images
-from detbake.graph.artifact import to_onnx
 from detbake.plugins.attach import attach_nms
+from tests.support.faults import plant_in_exports
 from tests.support.matrix import slow_except
 
 CONF = 0.999
@@ -47,14 +46,7 @@ def test_the_probe_holds_no_object(options, exported):
 @pytest.mark.parametrize("fault", slow_except(["weights", "grid", "iou"], FAULTS))
 def test_a_planted_fault_is_named_and_the_old_file_stays(fault, options, monkeypatch, tmp_path):
     stage, plant = FAULTS[fault]
-    honest = pipeline.assemble
-
-    def assemble(network, model, metadata):
-        graph = gs.import_onnx(honest(network, model, metadata))
-        plant(graph)
-        return to_onnx(graph, metadata)
-
-    monkeypatch.setattr(pipeline, "assemble", assemble)
+    plant_in_exports(monkeypatch, plant)
     output = tmp_path / "model.onnx"
     output.write_bytes(b"the last good export")
     with pytest.raises(CheckError, match=f"{stage} check failed"):

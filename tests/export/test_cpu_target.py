@@ -12,12 +12,13 @@ import pytest
 from detbake import CheckError, Detector, InputError, export_onnx, validate
 from detbake.core.tensors import THRESHOLD_NAME
 from detbake.demo import CHECKPOINTS
-from detbake.export import pipeline
-from detbake.graph.artifact import read_artifact, to_onnx
+from detbake.graph.artifact import read_artifact
 from detbake.images.scenes import make_scene
+from detbake.serving.triton_repository import package_triton
 from tests.support import seeded
 from tests.support.commands import run
 from tests.support.compare import assert_same, columns
+from tests.support.faults import plant_in_exports
 from tests.support.matrix import slow_except
 
 IMAGE = make_scene(seeded.SIZE, 7).pixels
@@ -77,15 +78,11 @@ def test_a_live_frame_is_answered_before_the_next_is_taken(exported, monkeypatch
 
 
 def test_a_gate_that_shuts_out_good_cells_fails_the_check(monkeypatch, tmp_path):
-    honest = pipeline.assemble
-
-    def assemble(network, model, metadata):
-        graph = gs.import_onnx(honest(network, model, metadata))
+    def plant(graph):
         (slack,) = graph.tensors()[THRESHOLD_NAME].outputs
         slack.inputs[1] = gs.Constant("planted", np.array(50, np.float32))
-        return to_onnx(graph, metadata)
 
-    monkeypatch.setattr(pipeline, "assemble", assemble)
+    plant_in_exports(monkeypatch, plant)
     with pytest.raises(CheckError, match="decode check failed"):
         export_onnx(CHECKPOINTS["retinanet"], tmp_path / "a.onnx", target="cpu")
 
@@ -103,6 +100,11 @@ def test_int8_runs_on_integer_kernels(name, seeded_model, exported, shapes, few_
     assert (
         Counter(node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node)["QLinearConv"] == quantized > 3
     )
+    exact = ort.SessionOptions()
+    exact.add_session_config_entry("session.x64quantprecision", "1")
+    feed, cpu = {"images": make_scene(read_artifact(file)[1].size, 7).pixels[None]}, ["CPUExecutionProvider"]
+    np.testing.assert_equal(*(ort.InferenceSession(file, each, cpu).run(None, feed) for each in (None, exact)))
+    package_triton(file, tmp_path / "models")  # whose backend has no such setting
     if name in CHECKPOINTS:
         result = validate(checkpoint, file, images=shapes)
         assert result.passed, result.verdict

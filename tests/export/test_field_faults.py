@@ -2,22 +2,20 @@
 
 import numpy as np
 import onnx
-import onnx_graphsurgeon as gs
 import pytest
 import torch
 from torch import nn
 
 from detbake import CheckError, export_onnx
-from detbake.export import pipeline
 from detbake.export.passes.upsampling import fold_doubling
 from detbake.export.precision.int8 import quantize
 from detbake.export.precision.int8.influence import _signed_sum
 from detbake.export.tracing import trace
-from detbake.graph.artifact import to_onnx
 from detbake.graph.builder import Builder
 from detbake.images.scenes import make_scene
 from detbake.models.loading import load_checkpoint
 from tests.support import tasks
+from tests.support.faults import plant_in_exports
 from tests.support.nms import run_graph
 from tests.support.seeded import SIZE, as_batch
 
@@ -62,14 +60,7 @@ def turn_the_other_way(graph):
     ],
 )
 def test_the_export_check_notices(name, plant, message, task, monkeypatch, tmp_path):
-    honest = pipeline.assemble
-
-    def assemble(network, model, metadata):
-        graph = gs.import_onnx(honest(network, model, metadata))
-        plant(graph)
-        return to_onnx(graph, metadata)
-
-    monkeypatch.setattr(pipeline, "assemble", assemble)
+    plant_in_exports(monkeypatch, plant)
     with pytest.raises(CheckError, match=message):
         export_onnx(task(name).path, tmp_path / "a.onnx", size=96, nms="static")
 

@@ -60,7 +60,7 @@ def test_newer_layers_load_without_trust_and_compute_the_same(name, task):
     ],
     ids=str,
 )
-def test_each_image_of_a_batch_gets_its_own_results(name, options, task, exported):
+def test_each_image_of_a_batch_gets_its_own_results(name, options, true_batches, task, exported):
     model, images = task(name), [IMAGE, make_scene(SIZE, 8).pixels, make_scene(SIZE, 9).pixels]
     conf = tasks.threshold(model, IMAGE)
     detector = Detector(exported(model.path, size=SIZE, conf=conf, **options), batch=1 if len(options) == 1 else 2)

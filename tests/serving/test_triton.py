@@ -36,7 +36,7 @@ from tests.support.kinds import assert_same_fields, model_of_every_kind
 NAMES = ('say "hi"\\', "猫 🐈", "two\nlines")
 MODELS = {
     "batched": {"batch": "dynamic", "size": 128, "names": NAMES},
-    "cpu": {"target": "cpu"},
+    "cpu": {"target": "cpu", "batch": 2},
     "plain": {"batch": 2, "nms": "none", "input": "float"},
 }
 

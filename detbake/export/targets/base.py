@@ -27,7 +27,9 @@ class Target(ABC):
     nms_form: NmsForm
     """The default for greedy suppression by IoU."""
     pads_minimally = False
-    """Whether a single image is padded only to a multiple of the stride."""
+    """Whether an image is padded only to a multiple of the stride."""
+    loops_over_batch = False
+    """Whether the graph is made for one image, and repeated for a batch."""
 
     def check_request(self, precision: Precision, nms: NmsChoice) -> None:
         """Raise InputError for options that this target cannot serve."""

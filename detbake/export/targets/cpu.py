@@ -30,6 +30,7 @@ class CpuTarget(Target):
 
     nms_form = "onnx"
     pads_minimally = True
+    loops_over_batch = True
 
     def check_request(self, precision: Precision, nms: NmsChoice) -> None:
         """See `Target`."""
@@ -61,7 +62,7 @@ class CpuTarget(Target):
 
     def selects_by_score(self, model: Model, metadata: Metadata) -> bool:
         """See `Target`."""
-        return metadata.batch == 1 and metadata.nms_form != "none" and isinstance(model.decoder, GridDecoder)
+        return metadata.nms_form != "none" and isinstance(model.decoder, GridDecoder)
 
     def to_planes(self, b: Builder, images: gs.Tensor) -> gs.Tensor:
         """See `Target`."""

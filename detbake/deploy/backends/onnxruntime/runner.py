@@ -15,7 +15,7 @@ from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import read_input, refuse_checkpoint
 from detbake.core.resources import usable_cores
 from detbake.core.settings import Color, Device, NmsSettings
-from detbake.core.tensors import INPUT_NAME, Tensors
+from detbake.core.tensors import INPUT_NAME, LOOP_NAME, Tensors
 from detbake.deploy.artifact_files import read_metadata
 from detbake.deploy.runner import Prepared, Request, batch_size, finish_outputs, input_size
 from detbake.deploy.thresholds import is_even
@@ -44,12 +44,20 @@ class OnnxRunner:
         self._path, self._device, self._request = path, device, request
         self._model = read_input(path)
         # Our own reader has the clear messages for a file that is damaged or foreign.
-        self.metadata, settings = request.settle(stored_metadata(self._model, path) or read_metadata(path))
+        self.metadata = stored_metadata(self._model, path) or read_metadata(path)
+        wanted = batch_size(self.metadata, request.batch)
+        if self.metadata.batch != 1 and LOOP_NAME.encode() in self._model:
+            self._take_one_image()
+        self.metadata, settings = request.settle(self.metadata)
         if settings is not None or self.metadata.compares_all_candidates:
             self._replace_nms(settings or self.metadata.nms)
-        self._for_all_classes = self._model
         self._session, self.description = _open(self._model, path, device, request.threads)
-        self.batch_size = batch_size(self.metadata, request.batch)
+        is_on_cpu = runs_on_cpu(self._session)
+        if is_on_cpu and self.metadata.any_batch:
+            self._take_one_image()
+            self._session = cpu_session(self._model, request.threads)
+        self._for_all_classes = self._model
+        self.batch_size = self.metadata.batch or (1 if is_on_cpu else wanted)
         self._fitting = replace(self.metadata, size=input_size(self.metadata, request.size))
         self._threads = request.threads or usable_cores()
         self._pool: ThreadPoolExecutor | None = None
@@ -74,6 +82,14 @@ class OnnxRunner:
             runner._add_class_thresholds(thresholds)
         runner._session, runner.description = _open(runner._model, self._path, self._device, self._request.threads)
         return runner
+
+    def _take_one_image(self) -> None:
+        from detbake.graph.artifact import parse_artifact
+        from detbake.graph.batching import for_one_image, without_loop
+
+        change = for_one_image if self.metadata.any_batch else without_loop
+        model, self.metadata = change(parse_artifact(self._model, self._path)[0], self.metadata)
+        self._model = model.SerializeToString()
 
     def _replace_nms(self, settings: NmsSettings) -> None:
         from detbake.graph.artifact import parse_artifact  # onnx is slow to import and rarely needed
