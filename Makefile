@@ -15,7 +15,7 @@ endif
 TEST_NEEDS := $(VENV)/installed-dev .upstream/installed .upstream/opencv4 .upstream/onnxruntime-1.23 $(ON_LINUX) $(WITH_NODE)
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow lint gpu
+.PHONY: demo test test-slow test-all lint gpu
 
 demo: $(VENV)/installed
 	$(BIN)/detbake demo -o demo-output
@@ -24,7 +24,10 @@ test: $(TEST_NEEDS)
 	$(PYTEST) -m "not slow" $(PYTEST_FLAGS)
 
 test-slow: $(TEST_NEEDS)
-	$(PYTEST) -m slow $(PYTEST_FLAGS)
+	$(PYTEST) -m "slow and not exhaustive" $(PYTEST_FLAGS)
+
+test-all: $(TEST_NEEDS)
+	$(PYTEST) $(PYTEST_FLAGS)
 
 # Installs nothing, so that it also works in a container or on a Jetson that has its own torch and TensorRT.
 gpu:

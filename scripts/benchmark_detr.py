@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -33,13 +34,13 @@ Detect = Callable[[Path], tuple[np.ndarray, np.ndarray, np.ndarray]]
 """From an image to boxes, scores and class ids."""
 
 
-def library(source: str) -> Detect:
-    """transformers' own processor, model and post-processing."""
+def library(source: str, **settings: object) -> Detect:
+    """transformers' own processor, with any other `settings`, and its model and post-processing."""
     import transformers
 
     folder = locate(source).path
     model = transformers.AutoModelForObjectDetection.from_pretrained(folder)
-    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, **settings)
 
     def detect(image: Path) -> tuple:
         pixels = read_image(image)
@@ -74,6 +75,22 @@ def simulated_half(source: str, file: Path, size: str | None) -> Detect:
     return detect
 
 
+def count_matches(source: str, file: Path, images: list[Path]) -> str:
+    """Against transformers on the same input: the export's canvas, with the library's own mask."""
+    ours = exported(source, file)
+    metadata = Detector(file, device="cpu").metadata
+    (height, width), matched, total = metadata.size, 0, 0
+    theirs = library(source, do_resize=False, do_pad=True, pad_size={"height": height, "width": width})
+    for image in images:
+        canvas, at = fit(read_image(image), metadata)
+        Image.fromarray(canvas[: at.resized[0], : at.resized[1]]).save(scaled := file.with_name("scaled.png"))
+        (boxes, scores, labels), found = theirs(scaled), ours(scaled)
+        boxes = boxes.clip(0, at.resized[::-1] * 2)
+        is_near = (np.abs(boxes[:, None] - found[0]).max(2) <= 1) & (np.abs(scores[:, None] - found[1]) <= 0.005)
+        matched, total = matched + (is_near & (labels[:, None] == found[2])).any(1).sum(), total + len(boxes)
+    return f"{matched} of {total} detections in {len(images)} images are within 1 px and 0.005"
+
+
 def mean_ap(detect: Detect, coco: Path, step: int, has_coco_ids: bool) -> float:
     """AP50-95 on every `step`th image of `coco`/val."""
     with contextlib.redirect_stdout(io.StringIO()):
@@ -99,13 +116,17 @@ def main() -> None:
     parser.add_argument("coco", type=Path, help="Holds val/, val.json and calib/.")
     parser.add_argument("--coco-ids", action="store_true", help="Class ids are COCO's 1 to 90, and not 0 to 79.")
     parser.add_argument("--library", action="store_true", help="Also score transformers' own pipeline.")
-    parser.add_argument("--precisions", nargs="+", default=["fp32", "fp16", "int8"])
+    parser.add_argument("--precisions", nargs="*", default=["fp32", "fp16", "int8"])
+    parser.add_argument("--matches", type=int, help="Also match detections with transformers' on so many images.")
     parser.add_argument("--calib", type=Path, help="In place of calib/.")
     parser.add_argument("--size")
     parser.add_argument("--step", type=int, default=1, help="Score only every so many images.")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         export = partial(exported, given.source, Path(folder, "a.onnx"), size=given.size)
+        if given.matches:
+            images = sorted((given.coco / "val").iterdir())[: given.matches]
+            print(count_matches(given.source, Path(folder, "a.onnx"), images), flush=True)
         makers = {
             "library": partial(library, given.source),
             "fp32": export,

@@ -19,6 +19,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from benchmark_rewrites import FOR_TENSORRT, without
 from measuring import CHECKPOINTS, argument_parser, print_header, print_machine, print_row
 from torch_network import TorchNetwork
 
@@ -117,6 +118,26 @@ def compare_latency(name: str, kind: str, detector: Detector, peer: Peer, frames
     print_row(name, f"Latency, {kind} against {kind}", result, f"2x, {verdict(theirs >= 2 * ours)}")
 
 
+def compare_rewrites(name: str, checkpoint: Path, runs: int) -> None:
+    """They were chosen by counting kernels. One that costs time here should go."""
+    file, probe = checkpoint.with_suffix(".rewrites.onnx"), Gpu()
+
+    def milliseconds() -> float:
+        metadata = export_onnx(checkpoint, file, precision="fp16")
+        build_engine(file, file.with_suffix(".plan"))
+        with probe.current():
+            network = load_tensorrt().load(file.with_suffix(".plan").read_bytes()).bind
+            return 1000 * network_seconds(probe, network, metadata.input_shape(1, *metadata.size), runs)
+
+    with_all = milliseconds()
+    for title, rewrite in FOR_TENSORRT.items():
+        with without(rewrite, "tensorrt"):
+            other = milliseconds()
+        result = f"{with_all:.3f} ms, and {other:.3f} ms without"
+        print_row(name, title, result, f"no slower, {verdict(with_all <= 1.01 * other)}")
+    probe.close()
+
+
 def measure(name: str, checkpoint: Path, frames: list[np.ndarray], runs: int, long_run: int) -> None:
     onnx, engine, probe = checkpoint.with_suffix(".detbake.onnx"), installed_module() is not None, Gpu()
     metadata = export_onnx(checkpoint, onnx, precision="fp16", batch="dynamic")
@@ -124,8 +145,10 @@ def measure(name: str, checkpoint: Path, frames: list[np.ndarray], runs: int, lo
 
     def open_detector(engine: bool, batch: int) -> Detector:
         if engine:
-            build_engine(onnx, onnx.with_suffix(".engine"), max_batch=batch)
-            return Detector(onnx.with_suffix(".engine"))
+            file = checkpoint.with_suffix(f".batch{batch}.onnx")  # a fixed batch of one has rewrites of its own
+            export_onnx(checkpoint, file, precision="fp16", batch=1 if batch == 1 else "dynamic")
+            build_engine(file, file.with_suffix(".engine"), max_batch=None if batch == 1 else batch)
+            return Detector(file.with_suffix(".engine"))
         network = open_network(checkpoint, onnx, metadata, engine=False)
         return Detector.from_runner(GpuRunner(Gpu(), network, metadata, metadata.size, [1, BATCH], "PyTorch"))
 
@@ -181,6 +204,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:  # the peer writes beside the checkpoint
             checkpoint = Path(shutil.copy(arguments.data / "weights" / CHECKPOINTS[name], scratch))
             measure(name, checkpoint, frames, arguments.runs, arguments.frames)
+            if installed_module():
+                compare_rewrites(name, checkpoint, arguments.runs)
 
 
 if __name__ == "__main__":

@@ -1,37 +1,67 @@
-"""What the static form of NMS adds to TensorRT-RTX's plan in FP16. These are counts, not times."""
+"""The kernels of TensorRT-RTX's plans and their traffic, beside the peers' exports. These are counts, not times.
+
+A peer's export has no NMS, and is converted to FP16 as Ultralytics does it. Run this with the repository's root and
+`.upstream` on PYTHONPATH.
+"""
 
 import tempfile
 from pathlib import Path
 
-from measuring import CHECKPOINTS, argument_parser, print_header, print_machine, print_row
+import onnx
+import peers
+from benchmark_rewrites import FOR_TENSORRT, without
+from measuring import argument_parser, print_header, print_machine, print_row
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from rtx_plan import plan_kernels
 
 from detbake import export_onnx
 
-MOST_ADDED = {"yolo11n": (28, 80)}
-"""Kernels and megabytes."""
+MODELS = ("yolo11n.pt", "yolov5n.pt", "yolox_nano.pth", "yolov8n-seg.pt", "deimv2-atto.onnx")
+MOST = {"yolo11n.pt": (127, 190)}
+"""Kernels and megabytes, with NMS."""
 
 
-def cost(checkpoint: Path, **options: object) -> tuple[int, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        export_onnx(checkpoint, file := Path(folder, "model.onnx"), precision="fp16", **options)
-        kernels = plan_kernels(file.read_bytes())
+def cost(model: bytes) -> tuple[int, float]:
+    kernels = plan_kernels(model)
     return len(kernels), sum(kernel.megabytes for kernel in kernels)
 
 
-def main() -> None:
-    data = argument_parser(__doc__).parse_args().data
-    print_machine("tensorrt-rtx-cu13")
-    print_header("Model", "Threshold", "Without NMS", "With 3,840 candidates", "Added", "Target")
-    for name in ("yolo11n", "yolov5n"):
-        checkpoint = data / "weights" / CHECKPOINTS[name]
-        bare = cost(checkpoint, nms="none")
-        for conf in (0.25, 0.001):
-            whole = cost(checkpoint, nms="static", conf=conf)
-            added, most = (whole[0] - bare[0], whole[1] - bare[1]), MOST_ADDED.get(name)
-            verdict = f"{most}, {'met' if added[0] <= most[0] and added[1] <= most[1] else 'missed'}" if most else ""
-            print_row(name, conf, *(f"{kernels} kernels, {mb:.0f} MB" for kernels, mb in (bare, whole, added)), verdict)
+def own_cost(checkpoint: Path, folder: Path, **options: object) -> tuple[int, float]:
+    export_onnx(checkpoint, folder / "own.onnx", precision="fp16", **options)
+    return cost((folder / "own.onnx").read_bytes())
+
+
+def peer_cost(checkpoint: Path, data: Path, folder: Path) -> tuple[int, float]:
+    if checkpoint.stem == "yolov5n":
+        file = peers.export_yolov5(data, folder / checkpoint.stem)
+    elif not (file := checkpoint.with_suffix(".onnx")).exists():
+        file = peers.export_ultralytics(data, folder / checkpoint.stem, checkpoint.stem, format="onnx")
+    model = onnx.load(file)
+    for value in model.graph.input:
+        value.type.tensor_type.shape.dim[0].dim_value = 1
+    return cost(convert_float_to_float16(model, keep_io_types=True).SerializeToString())
+
+
+def in_words(counts: tuple[int, float]) -> str:
+    return "{} kernels, {:.0f} MB".format(*counts)
+
+
+def main(data: Path, folder: Path) -> None:
+    print_machine("tensorrt-rtx-cu13", "ultralytics")
+    print_header("Model, FP16", "Its own export", "detbake, without NMS", "detbake, with NMS", "Target")
+    for name in MODELS:
+        checkpoint = data / "weights" / name
+        bare, whole = (own_cost(checkpoint, folder, nms=form) for form in ("none", "static"))
+        most = MOST.get(name)
+        verdict = f"{most}, {'met' if whole[0] <= most[0] and whole[1] <= most[1] else 'missed'}" if most else ""
+        print_row(checkpoint.stem, *map(in_words, (peer_cost(checkpoint, data, folder), bare, whole)), verdict)
+    print()
+    print_header("FP16 with NMS, without", "yolo11n", "yolov5n")
+    for title, name in FOR_TENSORRT.items():
+        with without(name, "tensorrt"):
+            print_row(title, *(in_words(own_cost(data / "weights" / m, folder, nms="static")) for m in MODELS[:2]))
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(argument_parser(__doc__).parse_args().data, Path(scratch))

@@ -19,21 +19,29 @@ from detbake.images.reading import read_image
 from tests.support import recorded
 
 
-def _without(name: str, target: str = "base"):
+def without(name: str, target: str = "base"):
     return patch(f"detbake.export.targets.{target}.{name}")
 
 
+FOR_TENSORRT = {
+    "Merging siblings": "merge_siblings",
+    "Merging heads": "merge_heads",
+    "Keeping small convolutions": "keep_small_convolutions",
+    "Standard attention": "standardise_attention",
+    "Joining pools at once": "join_pools_at_once",
+}
+"""The passes that benchmark_plan.py counts, and benchmark_gpu.py times."""
 CASES = [
-    ("Merging re-parameterised branches", "ppyoloe-plus", _without("merge_branches")),
-    ("Focus as one convolution", "yolox_nano", _without("fold_focus")),
-    ("Splitting weights in place of maps", "yolo11n", _without("split_weights")),
-    ("Convolving before upsampling", "yolo11n", _without("convolve_before_upsampling", "cpu")),
+    ("Merging re-parameterised branches", "ppyoloe-plus", without("merge_branches")),
+    ("Focus as one convolution", "yolox_nano", without("fold_focus")),
+    ("Splitting weights in place of maps", "yolo11n", without("split_weights")),
+    ("Convolving before upsampling", "yolo11n", without("convolve_before_upsampling", "cpu")),
     (
         "Folding the normalisation",
         "yolo11n",
         patch("detbake.export.targets.cpu.CpuTarget.takes_raw_pixels", lambda *_: False),
     ),
-    ("Mish from a sigmoid", "yolov4", _without("vectorise_mish", "cpu")),
+    ("Mish from a sigmoid", "yolov4", without("vectorise_mish", "cpu")),
     *(
         ("Selecting by score", name, patch("detbake.export.targets.cpu.CpuTarget.selects_by_score", lambda *_: False))
         for name in ("yolo11n", "yolov5n", "yolox_nano")

@@ -1,8 +1,8 @@
-"""Masks, keypoints and rotated boxes beside Ultralytics' ONNX export on this CPU: JPEG files to full results.
+"""Masks, keypoints and rotated boxes beside Ultralytics' fastest export on this CPU: JPEG files to full results.
 
 detbake runs its `--target cpu` file as a stream at threshold 0.25, and computes every mask's pixels at the image's
 resolution. Ultralytics runs with its defaults, which leave masks at the input's resolution. Each pipeline lives in a
-process of its own, and they take turns. Run it with `.upstream` on PYTHONPATH.
+process of its own, and they take turns. Run it with `.upstream` on PYTHONPATH, and with openvino installed.
 """
 
 import multiprocessing
@@ -23,9 +23,9 @@ import detbake
 
 TASKS = {
     # The weights, Ultralytics' name for the task, the images, how many of them, and the least ratio.
-    "masks": ("yolov8n-seg", "segment", "coco/val", 100, 2.0),
-    "keypoints": ("yolo11n-pose", "pose", "coco/val", 100, 2.2),
-    "rotated boxes": ("yolo26n-obb", "obb", "aerial/dota8/images", 32, 2.2),
+    "masks": ("yolov8n-seg", "segment", "coco/val", 100, 2),
+    "keypoints": ("yolo11n-pose", "pose", "coco/val", 100, 2),
+    "rotated boxes": ("yolo26n-obb", "obb", "aerial/dota8/images", 32, 2),
 }
 
 
@@ -64,18 +64,19 @@ def _process() -> ProcessPoolExecutor:
 
 def _timed(worker: ProcessPoolExecutor, images: Path) -> float:
     time.sleep(0.1)  # until the last one's threads have stopped spinning
-    return worker.submit(_milliseconds, "throughput", images).result()
+    return worker.submit(_milliseconds, "stream", images).result()
 
 
 def main(data: Path, work: Path, scratch: Path, turns: int, most: int | None) -> None:
     """Export and time both sides of each task, and print a row for it."""
-    print_machine("onnxruntime-gpu", "ultralytics")
-    print_header("Results", "Model", "Images", "detbake, ms", "Ultralytics ONNX, ms", "Ratio", "Target")
+    print_machine("onnxruntime-gpu", "ultralytics", "openvino")
+    print_header("Results", "Model", "Images", "detbake, ms", "Ultralytics OpenVINO, ms", "Ratio", "Target")
     for title, (model, task, source, count, least) in TASKS.items():
         images = _copy_images(data / source, most or count, scratch / f"{model}-images")
         with _process() as exporter:
             own_file = exporter.submit(_export_ours, data / f"weights/{model}.pt", work / model).result()
-            peer_file = exporter.submit(peers.export_ultralytics, data, scratch / model, model, format="onnx").result()
+            export = partial(peers.export_ultralytics, format="openvino", dynamic=True)
+            peer_file = exporter.submit(export, data, scratch / model, model).result()
         with _process() as own, _process() as peer:
             own.submit(_start, own_file, ours, images).result()
             peer.submit(_start, peer_file, partial(peers.ultralytics, task=task), peers.images_in(images)[0]).result()

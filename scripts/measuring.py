@@ -75,7 +75,7 @@ def detect_val(artifact: Path, data: Path, conf: float) -> list[Detections]:
 
 
 def coco_map(found: Sequence[Detections], data: Path) -> float:
-    """AP50-95 from 0 to 100 by pycocotools, for a model of COCO's 80 classes."""
+    """AP50-95 from 0 to 100 by pycocotools, on the images of `found`, for a model of COCO's 80 classes."""
     labels = json.loads((data / "coco/val.json").read_text())
     image_ids = {image["file_name"]: image["id"] for image in labels["images"]}
     category_ids = sorted(category["id"] for category in labels["categories"])
@@ -94,6 +94,7 @@ def coco_map(found: Sequence[Detections], data: Path) -> float:
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(data / "coco/val.json")
         evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
+        evaluation.params.imgIds = [image_ids[Path(picture.source).name] for picture in found]
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()

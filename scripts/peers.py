@@ -31,9 +31,11 @@ def images_in(source: Path) -> list[Path]:
 
 
 def export_ultralytics(data: Path, folder: Path, weights: str = "yolo11n", **options: Any) -> Path:
-    """Export a copy of the named weights in `folder`, with its own `export` options."""
+    """Export a copy of the named weights in `folder`, with its own `export` options, unless that is done."""
     from ultralytics import YOLO
 
+    if done := [*folder.glob("*_openvino_model"), *folder.glob("*.onnx")]:
+        return done[0]
     folder.mkdir(parents=True, exist_ok=True)
     model = YOLO(shutil.copyfile(data / f"weights/{weights}.pt", folder / f"{weights}.pt"))
     if options.get("int8"):

@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import inspect
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -42,6 +43,20 @@ def pytest_configure(config):
         os.sched_setaffinity(0, own)
         os.environ["OMP_NUM_THREADS"] = str(len(own))
         torch.set_num_threads(len(own))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Mark the tests that exhaustive.txt names. In a run of all tests, each of its patterns must name one."""
+    lines = Path(__file__).with_name("exhaustive.txt").read_text().splitlines()
+    for line in (line for line in lines if line and not line.startswith("#")):
+        pattern = re.compile(".*".join(map(re.escape, line.split("*"))))
+        named = [item for item in items if pattern.fullmatch(item.nodeid)]
+        if not named and config.args == ["tests"]:
+            raise pytest.UsageError(f"tests/exhaustive.txt: no test is called {line}")
+        for item in named:
+            item.add_marker("slow")
+            item.add_marker("exhaustive")
 
 
 def pytest_collection_finish():

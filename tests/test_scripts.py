@@ -14,9 +14,9 @@ def test_a_script_imports_and_says_what_it_is_for(name, upstream):
 
 
 def test_every_rewrite_that_is_benchmarked_can_be_switched_off():
-    from benchmark_rewrites import CASES
+    from benchmark_rewrites import CASES, FOR_TENSORRT, without
 
     assert CASES
-    for _, _, switch in CASES:
+    for switch in [*(case[2] for case in CASES), *(without(name, "tensorrt") for name in FOR_TENSORRT.values())]:
         with switch as stand_in:
             assert getattr(switch.target, switch.attribute) is stand_in
