@@ -12,11 +12,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Any, cast
 
 import numpy as np
 
-from detbake.core.addresses import refuse_address
 from detbake.core.detections import Detections
 from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import PathLike
@@ -34,9 +33,10 @@ from detbake.core.settings import (
     require_score,
 )
 from detbake.core.tensors import Tensors
-from detbake.deploy.artifact_files import is_engine, sidecar_of
+from detbake.deploy.artifact_files import sidecar_of
+from detbake.deploy.opening import open_runner
 from detbake.deploy.read_ahead import Origin, look_ahead, origin_of, prepare_ahead, require_many
-from detbake.deploy.runner import Prepared, Request, Runner, input_size, prepare_reduced
+from detbake.deploy.runner import Prepared, Rebuildable, Reopenable, Request, Runner, input_size, prepare_reduced
 from detbake.deploy.thresholds import (
     LEFT_OUT,
     ClassConf,
@@ -57,23 +57,6 @@ _Item = tuple[Origin, Prepared]
 _FEW = 3
 """For so few batches, setting up more workers takes longer than it saves."""
 _LEAST_TILE = 32
-
-
-@runtime_checkable
-class _Reopenable(Protocol):
-    """A runner that can be opened afresh, for a forked child. An engine cannot."""
-
-    @property
-    def survives_fork(self) -> bool: ...
-
-    def reopened(self, thresholds: np.ndarray) -> Runner: ...
-
-
-@runtime_checkable
-class _Rebuildable(_Reopenable, Protocol):
-    """A runner that builds the thresholds which it is reopened with into its NMS. Only an ONNX file's can."""
-
-    filters_classes: bool
 
 
 class Detector:
@@ -137,7 +120,7 @@ class Detector:
         if fast_decode and "://" in os.fspath(artifact):
             raise InputError("a served model decodes its images itself; leave out --fast-decode")
         request = Request(conf, multi_label, size, batch, threads)
-        self._use(_open_runner(os.fspath(artifact), Path(metadata) if metadata else None, device, request), conf)
+        self._use(open_runner(os.fspath(artifact), Path(metadata) if metadata else None, device, request), conf)
         self.files = [Path(artifact), Path(metadata) if metadata else sidecar_of(Path(artifact))]
         if tile:
             self._tile = input_size(self.metadata, size) if tile_size is None else parse_size(tile_size, 1)
@@ -202,7 +185,7 @@ class Detector:
     @property
     def lowest_conf(self) -> float:
         """How far a threshold can fall: to 0 for an ONNX file, and to its own for an engine or a served model."""
-        return 0.0 if isinstance(self._runner, _Rebuildable) else self.metadata.nms.conf
+        return 0.0 if isinstance(self._runner, Rebuildable) else self.metadata.nms.conf
 
     def _serve(self, thresholds: np.ndarray) -> None:
         """Make sure that the runner gives all that reaches [C] `thresholds`, and all that it was asked for before."""
@@ -212,7 +195,7 @@ class Detector:
                 f"{self.runtime} runs with the threshold {nms.conf:g}, and cannot go down to {lowest:g}; "
                 f"build or export the model with --conf {lowest:g}"
             )
-        if not isinstance(self._runner, _Rebuildable):
+        if not isinstance(self._runner, Rebuildable):
             if nms.agnostic and nms.rule != "none" and not is_even(thresholds):
                 raise InputError(
                     f"{self.runtime} suppresses across classes, so boxes that are not wanted would remove some that "
@@ -224,7 +207,7 @@ class Detector:
                 served = np.minimum(thresholds, self._served)
                 if lowest < self.metadata.nms.conf or not (is_even(served) and is_even(self._served)):
                     # Other threads may still be using the old one.
-                    self._runner = cast(_Rebuildable, self._live_runner()).reopened(served)
+                    self._runner = cast(Rebuildable, self._live_runner()).reopened(served)
                 self._served = served
 
     def _for_call(self, conf: Conf | None) -> np.ndarray | None:
@@ -376,12 +359,12 @@ class Detector:
     def _adopt(self) -> None:
         """In a forked child, which has the parent's sessions and pools but none of their threads."""
         inherited = self._runner
-        if not (isinstance(inherited, _Reopenable) and inherited.survives_fork):
+        if not (isinstance(inherited, Reopenable) and inherited.survives_fork):
             raise DetbakeError(
                 f"a Detector on {self.runtime} cannot be used in a forked child; create it in the child, and start "
                 'that with multiprocessing\'s "spawn" method'
             )
-        self._runner = inherited.reopened(self._served if isinstance(inherited, _Rebuildable) else self._thresholds)
+        self._runner = inherited.reopened(self._served if isinstance(inherited, Rebuildable) else self._thresholds)
         self._lock, self._process = threading.RLock(), os.getpid()
 
     def collect(
@@ -442,25 +425,3 @@ def warn_of_truncation(source: str | None, max_det: int) -> None:
         source,
         max_det,
     )
-
-
-def _open_runner(artifact: str, metadata: Path | None, device: Device, request: Request) -> Runner:
-    """Each runtime is imported only when it is used."""
-    if artifact.startswith("hf://"):
-        raise InputError(f"{artifact} is a checkpoint. Export it first with: detbake export {artifact} -o model.onnx")
-    if "://" in artifact:
-        from detbake.deploy.backends.triton.runner import TritonRunner
-
-        return TritonRunner(artifact, request)
-    refuse_address(artifact)
-    if is_engine(path := Path(artifact)):
-        from detbake.deploy.backends.tensorrt.runner import open_engine
-
-        if device == "cpu":
-            raise InputError(f"{path} is an engine, which cannot run on the CPU; use its ONNX file")
-        return open_engine(path, metadata, request)
-    from detbake.deploy.backends.onnxruntime.runner import OnnxRunner
-
-    if metadata is not None:
-        raise InputError(f"--metadata is for engines, whose names end in .engine, .plan or .trt; got {path}")
-    return OnnxRunner(path, device, request)

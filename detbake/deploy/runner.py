@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
 
 from detbake.core.errors import InputError
 from detbake.core.geometry import Placement, place
@@ -48,6 +50,23 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """Free the runtime's resources. Later calls raise DetbakeError."""
+
+
+@runtime_checkable
+class Reopenable(Protocol):
+    """A runner that can be opened afresh, for a forked child. An engine cannot."""
+
+    @property
+    def survives_fork(self) -> bool: ...
+
+    def reopened(self, thresholds: np.ndarray) -> Runner: ...
+
+
+@runtime_checkable
+class Rebuildable(Reopenable, Protocol):
+    """A runner that builds the thresholds which it is reopened with into its NMS. Only an ONNX file's can."""
+
+    filters_classes: bool
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,7 @@ def _apply(b: Builder, merge: _Merge) -> None:
     stored = b.graph.tensors() | {merge.name: _merged(b.graph, merge.units)}
     # In the order that they are computed, each concatenation extends the one before, and TensorRT copies nothing.
     order = [merge.name, *(t.name for t in b.graph.inputs), *(t.name for node in b.graph.nodes for t in node.outputs)]
-    joined = {(name,): tensor for name, tensor in stored.items()}
+    joined: dict[tuple[str, ...], gs.Tensor] = {(name,): tensor for name, tensor in stored.items()}
     for conv, mix in merge.readers:
         names = tuple(sorted(mix, key=order.index))
         weights = conv.inputs[1].values.transpose(0, 2, 3, 1) @ np.concatenate([mix[name] for name in names], 1)

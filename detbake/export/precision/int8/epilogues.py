@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -56,7 +57,9 @@ def _is_sigmoid_of(gate: gs.Tensor, value: gs.Tensor) -> bool:
 def _parts(tensor: gs.Tensor) -> Iterator[tuple[gs.Tensor, slice]]:
     """The maps that it concatenates, each with its channels; or else itself."""
     concat = maker_of(tensor, "Concat")
-    widths = [part.shape[1] if len(part.shape or ()) == 4 else None for part in (concat.inputs if concat else ())]
+    widths: list[Any] = [
+        part.shape[1] if len(part.shape or ()) == 4 else None for part in (concat.inputs if concat else ())
+    ]
     if concat is None or concat.attrs["axis"] != 1 or not all(isinstance(width, int) for width in widths):
         yield tensor, slice(None)
     else:
