@@ -49,12 +49,12 @@ def without_loop(model: onnx.ModelProto, metadata: Metadata) -> tuple[onnx.Model
     return to_onnx(body, single), single
 
 
-def for_one_image(model: onnx.ModelProto, metadata: Metadata) -> tuple[onnx.ModelProto, Metadata]:
-    """Declare a batch of one, in place, in an artifact whose metadata has `any_batch`."""
+def declare_batch(model: onnx.ModelProto, metadata: Metadata, batch: int | None) -> tuple[onnx.ModelProto, Metadata]:
+    """Give an artifact whose metadata has `any_batch` another batch, or a dynamic one for None, in place."""
     for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
         for axis in value.type.tensor_type.shape.dim[:1]:
             if axis.dim_value == metadata.batch:
-                axis.dim_value = 1
-    single = replace(metadata, batch=1, any_batch=False)
-    onnx.helper.set_model_props(model, {METADATA_KEY: single.to_json()})
-    return model, single
+                setattr(axis, "dim_value" if batch else "dim_param", batch or "batch")
+    changed = replace(metadata, batch=batch, any_batch=False)
+    onnx.helper.set_model_props(model, {METADATA_KEY: changed.to_json()})
+    return model, changed

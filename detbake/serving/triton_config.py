@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from detbake.core.served import served_layouts
 from detbake.core.settings import Layout
 from detbake.core.tensors import INPUT_NAME, SERVED_INPUT
 from detbake.graph.artifact import parse_onnx
-from detbake.graph.batching import without_loop
+from detbake.graph.batching import declare_batch, without_loop
 from detbake.plugins.attach import with_nms
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,11 @@ def largest_batch(metadata: Metadata, backend: Backend) -> int:
         return metadata.engine.profile.max[0]
     # Triton refuses an engine whose profile is below max_batch_size, and trtexec's default profile is one image.
     return 1 if backend == "tensorrt" else _USUAL_BATCH
+
+
+def _as_served(metadata: Metadata, backend: Backend) -> Metadata:
+    """An ONNX file's fixed batch becomes an upper limit where it can, or a lone request would pay for all of it."""
+    return replace(metadata, batch=None, any_batch=False) if metadata.any_batch and backend != "tensorrt" else metadata
 
 
 def network_file(artifact: Path, metadata: Metadata, backend: Backend) -> bytes:
@@ -65,6 +71,8 @@ def network_file(artifact: Path, metadata: Metadata, backend: Backend) -> bytes:
         model, _ = without_loop(model, metadata)
     if metadata.compares_all_candidates:
         model, _ = with_nms(model, metadata, "static", metadata.nms, for_onnxruntime=True)
+    if metadata.any_batch:
+        model, _ = declare_batch(model, metadata, None)
     if backend == "onnxruntime":
         _keep_padding_from_fusing(model)
     return model.SerializeToString()
@@ -94,6 +102,7 @@ def _keep_padding_from_fusing(model: ModelProto) -> None:
 
 def network_config(name: str, metadata: Metadata, backend: Backend) -> str:
     """Triton batches only a model whose batch is dynamic, and then leaves that axis out of every shape."""
+    largest, metadata = largest_batch(metadata, backend), _as_served(metadata, backend)
     is_batched = metadata.batch is None
     tensors = {
         tensor: _tensor(tensor, (shape[is_batched:], dtype)) for tensor, (shape, dtype) in metadata.layouts().items()
@@ -105,7 +114,7 @@ def network_config(name: str, metadata: Metadata, backend: Backend) -> str:
         {
             "name": name,
             "backend": backend,
-            "max_batch_size": largest_batch(metadata, backend) if is_batched else 0,
+            "max_batch_size": largest if is_batched else 0,
             "input": [tensors.pop(INPUT_NAME)],
             "output": list(tensors.values()),
             **(_BATCHING if is_batched else {}),
@@ -121,7 +130,7 @@ def network_config(name: str, metadata: Metadata, backend: Backend) -> str:
 def pipeline_config(name: str, network: str, metadata: Metadata, instances: int, backend: Backend) -> str:
     """The config of the model that takes encoded images, and calls the model named `network`."""
     # In ASCII, which every protobuf parser reads alike.
-    parameters = {METADATA_KEY: json.dumps(json.loads(metadata.to_json())), "network": network}
+    parameters = {METADATA_KEY: json.dumps(json.loads(_as_served(metadata, backend).to_json())), "network": network}
     parameters["network_batch"] = str(batch := largest_batch(metadata, backend))
     return _text(
         {

@@ -184,7 +184,10 @@ def parsed(folder):
 def test_onnxruntimes_config_fits_the_schema_and_the_graph(model, exported, tmp_path):
     package_triton(exported(**MODELS[model]), tmp_path, name="a")
     config, (graph, metadata) = parsed(tmp_path / "a_network"), read_artifact(tmp_path / "a_network/1/model.onnx")
-    assert (config.backend, config.HasField("dynamic_batching")) == ("onnxruntime", model == "batched")
+    # A fixed batch becomes the largest, so that a lone request need not be padded to it.
+    largest = {"batched": 8, "plain": 2, "cpu": 0}[model]
+    assert (config.backend, config.max_batch_size) == ("onnxruntime", largest)
+    assert config.HasField("dynamic_batching") == (metadata.batch is None) == bool(largest)
     for described, value in zip(
         [*config.input, *config.output], [*graph.graph.input, *graph.graph.output], strict=True
     ):

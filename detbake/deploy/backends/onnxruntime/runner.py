@@ -85,9 +85,9 @@ class OnnxRunner:
 
     def _take_one_image(self) -> None:
         from detbake.graph.artifact import parse_artifact
-        from detbake.graph.batching import for_one_image, without_loop
+        from detbake.graph.batching import declare_batch, without_loop
 
-        change = for_one_image if self.metadata.any_batch else without_loop
+        change = partial(declare_batch, batch=1) if self.metadata.any_batch else without_loop
         model, self.metadata = change(parse_artifact(self._model, self._path)[0], self.metadata)
         self._model = model.SerializeToString()
 
