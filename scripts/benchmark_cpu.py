@@ -28,8 +28,8 @@ TARGETS = [
     # Measure, ours, the peer, the least ratio, and the most mAP that may be lost.
     ("stream", "yolo11n cpu fp32", "Ultralytics OpenVINO", 1.5, 0.4),
     ("stream", "yolo11n cpu int8", "Ultralytics OpenVINO INT8", 2, 0.7),
-    ("stream", "yolo11n cpu int8", "Ultralytics OpenVINO dynamic INT8", None, 0.7),
-    ("single calls", "yolo11n cpu int8", "Ultralytics OpenVINO dynamic INT8", None, 0.7),
+    ("stream", "yolo11n cpu int8", "Ultralytics OpenVINO dynamic INT8", 2, 0.7),
+    ("single calls", "yolo11n cpu int8", "Ultralytics OpenVINO dynamic INT8", 1.3, 0.7),
     ("single calls", "yolo11n cpu fp32", "Ultralytics OpenVINO", None, 0.4),
     ("single calls", "yolo11n cpu int8", "Ultralytics OpenVINO INT8", 1.3, 0.7),
     ("12 MP stream", "yolo11n cpu fp32", "Ultralytics OpenVINO", None, 0.4),
@@ -182,7 +182,7 @@ def main(data: Path, work: Path, turns: int) -> None:
         ratio = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
         print_row(measure, *sides, ratio, f"{least}, {verdict}" if least else "")
     change = measure_fidelity(found["yolo11n cpu fp32", True], found["yolo11n cpu fp32 fast-decode", True], 0.25)
-    print(f"\n--fast-decode against a full decode: {change.describe()}")
+    print(f"\n--fast-decode against a full decode: {change.describe('large images')}")
     _whole_processes(files, image, turns)
 
 

@@ -52,7 +52,8 @@ def test_no_field_of_an_engines_metadata_is_lost(name):
 def test_version_2_opens_whole():
     stored = json.loads((VERSION_2 / "metadata.json").read_text())
     read = json.loads(Metadata.from_json(json.dumps(stored), "version 2").to_json())
-    assert read == stored | {"version": 3, "overrides": {}, "assumptions": [], "reference": None, "fields": []}
+    added = {"overrides": {}, "assumptions": [], "reference": None, "fields": [], "any_batch": False}
+    assert read == stored | added | {"version": 3}
 
 
 @pytest.mark.parametrize("name", FILES)

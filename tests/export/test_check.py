@@ -1,12 +1,19 @@
 """The export's own check must catch a fault in any stage, although the probe holds nothing above the threshold."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import onnx_graphsurgeon as gs
 import pytest
+import torch
 
 from detbake import CheckError, Detector, export_onnx
 from detbake.core.settings import NmsSettings
-from detbake.export.checks.stages import probe_images
+from detbake.demo import CHECKPOINTS
+from detbake.export.checks.stages import check_heads, probe_images
+from detbake.images.letterbox import normalise
+from detbake.images.scenes import make_scene
+from detbake.models.loading import load_checkpoint
 from detbake.plugins.attach import attach_nms
 from tests.support.faults import plant_in_exports
 from tests.support.matrix import slow_except
@@ -52,3 +59,24 @@ def test_a_planted_fault_is_named_and_the_old_file_stays(fault, options, monkeyp
     with pytest.raises(CheckError, match=f"{stage} check failed"):
         export_onnx(output=output, overwrite=True, **options)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the last good export"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "kind", "is_everywhere", "passes"),
+    [
+        ("int8", "boxes", False, True),
+        ("int8", "boxes", True, False),
+        ("int8", "classes", False, False),
+        ("fp16", "boxes", False, False),
+    ],
+)
+def test_int8_may_stray_only_in_boxes_that_nothing_reads(precision, kind, is_everywhere, passes):
+    model = load_checkpoint(CHECKPOINTS["retinanet"]).model
+    pixels = normalise(make_scene((256, 256), 0).pixels[None], model.preprocess)
+    with torch.no_grad():
+        heads = dict(zip(model.decoder.head_names, model.network(torch.from_numpy(pixels)), strict=True))
+    best = heads["head0_classes"].amax(1, keepdim=True)
+    spread = torch.cat([head.flatten() for name, head in heads.items() if name.endswith(kind)]).std()
+    heads[f"head0_{kind}"] += 1.5 * spread * (is_everywhere | (best < best.median()))
+    with nullcontext() if passes else pytest.raises(CheckError, match=f"head0_{kind} differs"):
+        check_heads([head.numpy() for head in heads.values()], model, pixels, precision)

@@ -168,4 +168,5 @@ while count() > before:
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_openmp_has_more_threads_than_cpus_only_during_a_calibration():
-    assert int(subprocess.check_output([sys.executable, "-c", COUNT_THREADS], timeout=120)) == 2 * os.cpu_count()
+    added_threads = int(subprocess.check_output([sys.executable, "-c", COUNT_THREADS], timeout=120))
+    assert added_threads == 2 * len(os.sched_getaffinity(0))

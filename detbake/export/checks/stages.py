@@ -23,6 +23,7 @@ from detbake.graph.artifact import to_onnx
 from detbake.graph.session import cpu_session, run_by_name
 from detbake.images.letterbox import normalise
 from detbake.images.scenes import make_scene
+from detbake.models.heads.grid import GridDecoder
 from detbake.models.model import Model
 from detbake.plugins.reference import efficient_nms, rotated_field
 
@@ -31,6 +32,7 @@ HEAD_TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.
 
 INT8's accuracy is judged on images elsewhere. Here it only has to be the same network.
 """
+_SCORING = ("classes", "quality")
 _BOX_TOLERANCE = 0.01
 """Pixels, plus 1e-4 of the box's extent: decode is FP32 on both sides, so only exp and sigmoid may differ."""
 _SCORE_TOLERANCE = 1e-3
@@ -93,17 +95,37 @@ def check_heads(
         )
         for kind in set(kinds)
     }
+    relevance = _relevance(model, references) if precision == "int8" else {}
     for name, kind, head, reference in zip(model.decoder.head_names, kinds, heads, references, strict=True):
-        expected = reference[np.arange(len(head)) % len(pixels)]
+        expected = reference[rows := np.arange(len(head)) % len(pixels)]
         if head.shape != expected.shape:
             raise StageError("network", f"{name} has shape {head.shape}, and {expected.shape} in PyTorch")
-        error = rms(head - expected) / max(spread_of(expected), floors[kind])
+        error = rms(head - expected)
+        if name in relevance:  # another network would be wrong both over the map and at the objects
+            error = min(error, rms((head - expected) * relevance[name][rows]))
+        error /= max(spread_of(expected), floors[kind])
         if not error <= tolerance:
             raise StageError(
                 "network",
                 f"{name} differs from PyTorch: its RMS error is {100 * error:.3g}% of its standard deviation, "
                 f"and {precision} allows {100 * tolerance:g}%",
             )
+
+
+def _relevance(model: Model, references: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """For a grid's box and field maps, by name: weights [N, 1, h, w] with an RMS of 1, which follow the scores.
+
+    Where nothing scores, those maps are never read, and INT8 spends no precision on them.
+    """
+    decoder, weights = model.decoder, {}
+    if not isinstance(decoder, GridDecoder):
+        return {}
+    for level in decoder.by_level(zip(decoder.head_names, references, strict=True)):
+        maps = dict(level.values())
+        if logits := [maps[name].max(1, keepdims=True).astype(float) for name in maps if name in decoder.score_heads]:
+            roots = np.exp(-sum(np.logaddexp(0, -values.clip(min=-100)) for values in logits) / 2)  # of the sigmoids
+            weights |= {name: roots / rms(roots) for kind, (name, _) in level.items() if kind not in _SCORING}
+    return weights
 
 
 def rms(values: np.ndarray) -> float:

@@ -1,12 +1,13 @@
 """Keeping torch's pace when another process shares its cores."""
 
-import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
+
+from detbake.core.resources import allowed_cores
 
 _PARALLEL = 1 << 20
 """Enough values that torch fills them with all its threads."""
@@ -21,7 +22,7 @@ def yielding_threads() -> Iterator[None]:
     spinning while it has more threads than there are CPUs. So idle teams of threads are kept until it has.
     """
     helpers = torch.get_num_threads() - 1
-    teams = -(-(os.cpu_count() or 1) // helpers) if helpers else 0
+    teams = -(-allowed_cores() // helpers) if helpers else 0
     all_started = threading.Barrier(teams + 1)  # or else one thread of the pool could take every task
 
     def start_team() -> None:
@@ -31,7 +32,10 @@ def yielding_threads() -> Iterator[None]:
             all_started.wait()
 
     with ThreadPoolExecutor(max(teams, 1), "detbake-idle") as pool:
-        for _ in range(teams):
-            pool.submit(start_team)
-        all_started.wait()
+        try:
+            for _ in range(teams):
+                pool.submit(start_team)
+            all_started.wait()
+        finally:
+            all_started.abort()  # if a thread could not start, the others must not wait for it
         yield
