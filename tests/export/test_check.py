@@ -75,8 +75,9 @@ def test_int8_may_stray_only_in_boxes_that_nothing_reads(precision, kind, is_eve
     pixels = normalise(make_scene((256, 256), 0).pixels[None], model.preprocess)
     with torch.no_grad():
         heads = dict(zip(model.decoder.head_names, model.network(torch.from_numpy(pixels)), strict=True))
-    best = heads["head0_classes"].amax(1, keepdim=True)
+    level = max(("head0", "head1", "head2"), key=lambda level: heads[f"{level}_classes"].max())  # one with an object
+    best = heads[f"{level}_classes"].amax(1, keepdim=True)
     spread = torch.cat([head.flatten() for name, head in heads.items() if name.endswith(kind)]).std()
-    heads[f"head0_{kind}"] += 1.5 * spread * (is_everywhere | (best < best.median()))
-    with nullcontext() if passes else pytest.raises(CheckError, match=f"head0_{kind} differs"):
+    heads[f"{level}_{kind}"] += 1.5 * spread * (is_everywhere | (best < best.median()))
+    with nullcontext() if passes else pytest.raises(CheckError, match=f"{level}_{kind} differs"):
         check_heads([head.numpy() for head in heads.values()], model, pixels, precision)
