@@ -123,8 +123,8 @@ def _relevance(model: Model, references: Sequence[np.ndarray]) -> dict[str, np.n
     for level in decoder.by_level(zip(decoder.head_names, references, strict=True)):
         maps = dict(level.values())
         if logits := [maps[name].max(1, keepdims=True).astype(float) for name in maps if name in decoder.score_heads]:
-            roots = np.exp(-sum(np.logaddexp(0, -values.clip(min=-100)) for values in logits) / 2)  # of the sigmoids
-            weights |= {name: roots / rms(roots) for kind, (name, _) in level.items() if kind not in _SCORING}
+            scores = np.prod([1 / (1 + np.exp(-values.clip(min=-100))) for values in logits], axis=0)
+            weights |= {name: scores / rms(scores) for kind, (name, _) in level.items() if kind not in _SCORING}
     return weights
 
 
