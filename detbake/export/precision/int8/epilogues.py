@@ -105,5 +105,9 @@ def fold_gains(graph: gs.Graph, scope: str) -> None:
             values = node.inputs[index].values
             scaled = values * mul.inputs[1].values.reshape(-1, *[1] * (values.ndim - 1))
             node.inputs[index] = gs.Constant(f"{node.name}.gained{index}", scaled)
+        for (
+            tensor
+        ) in chain:  # `validate --layers` pairs tensors by name, and these no longer hold the FP32 ones' values
+            tensor.name += ".gained"
         for reader in list(mul.outputs[0].outputs):
             reader.inputs[reader.inputs.index(mul.outputs[0])] = mul.inputs[0]
