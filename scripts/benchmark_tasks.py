@@ -20,6 +20,7 @@ from benchmark_cpu import _milliseconds, _quieten, _start
 from measuring import argument_parser, print_header, print_machine, print_row
 
 import detbake
+from detbake.deploy.artifact_files import read_metadata
 
 TASKS = {
     # The weights, Ultralytics' name for the task, the images, how many of them, and the least ratio.
@@ -79,7 +80,8 @@ def main(data: Path, work: Path, scratch: Path, turns: int, most: int | None) ->
             peer_file = exporter.submit(export, data, scratch / model, model).result()
         with _process() as own, _process() as peer:
             own.submit(_start, own_file, ours, images).result()
-            peer.submit(_start, peer_file, partial(peers.ultralytics, task=task), peers.images_in(images)[0]).result()
+            load = partial(peers.ultralytics, task=task, size=read_metadata(own_file).size[0])
+            peer.submit(_start, peer_file, load, peers.images_in(images)[0]).result()
             times = np.array([[_timed(worker, images) for worker in (own, peer)] for _ in range(turns)])
         ratios = times[:, 1] / times[:, 0]
         verdict = f"{least}, {'met' if np.median(ratios) >= least else 'missed'}"

@@ -46,14 +46,14 @@ def export_ultralytics(data: Path, folder: Path, weights: str = "yolo11n", **opt
     return Path(model.export(**options))
 
 
-def ultralytics(artifact: Path, task: str = "detect") -> Pipeline:
-    """Its `predict` on an exported file."""
+def ultralytics(artifact: Path, task: str = "detect", size: int = 640) -> Pipeline:
+    """Its `predict` on an exported file. A dynamic one would run at 640, whatever `size` it was trained at."""
     from ultralytics import YOLO
 
     model = YOLO(artifact, task=task)
 
     def detect(source: Path, conf: float) -> Iterable[Rows]:
-        for result in model.predict(source, conf=conf, stream=True):
+        for result in model.predict(source, conf=conf, imgsz=size, stream=True):
             yield (result.obb if task == "obb" else result.boxes).data.numpy()
 
     return detect

@@ -17,6 +17,7 @@ from detbake.export.checks.probe import with_outputs
 from detbake.export.checks.selections import network_selections
 from detbake.export.checks.stages import HEAD_TOLERANCE, rms, spread_of
 from detbake.export.pipeline import float_graph
+from detbake.export.precision.int8.epilogues import GAINED
 from detbake.graph.batching import without_loop
 from detbake.graph.session import cpu_session
 from detbake.images.letterbox import as_input, fit
@@ -35,7 +36,7 @@ def first_diverging_layer(exported: onnx.ModelProto, model: Model, metadata: Met
     # Past the network, the least change in a score reorders the cells, and tensors can no longer be compared.
     scopes = ("input/", "network/")
     makers = {name: node for node in exported.graph.node if node.name.startswith(scopes) for name in node.output}
-    names = [name for name in makers if name in shared]
+    names = [name for name in makers if name.removesuffix(GAINED) in shared]
     selections = set(network_selections(exported))  # queries are reordered likewise
     names = list(itertools.takewhile(lambda name: not selections.intersection(makers[name].output), names))
     canvas = fit(read_image(image), replace(metadata, preprocess=model.preprocess))[0][None]
@@ -43,13 +44,15 @@ def first_diverging_layer(exported: onnx.ModelProto, model: Model, metadata: Met
     limit, worst = HEAD_TOLERANCE[metadata.precision], (0.0, "none")
     for start in range(0, len(names), _TENSORS_AT_ONCE):
         chosen = names[start : start + _TENSORS_AT_ONCE]
-        runners = [OnnxrtRunner(partial(cpu_session, with_outputs(side, chosen))) for side in (reference, exported)]
+        plain = [name.removesuffix(GAINED) for name in chosen]
+        sides = with_outputs(reference, plain), with_outputs(exported, chosen)
+        runners = [OnnxrtRunner(partial(cpu_session, side)) for side in sides]
         with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
             (expected,), (got,) = Comparator.run(runners, data_loader=[feed]).values()
-        for name in chosen:
-            if expected[name].dtype.kind != "f":
+        for name, original in zip(chosen, plain, strict=True):
+            if expected[original].dtype.kind != "f":
                 continue
-            error = _error(expected[name], got[name])
+            error = _error(expected[original], got[name], has_gains=name != original)
             if not error <= limit:
                 place = f"{name}, from the {makers[name].op_type} node {makers[name].name}"
                 return f"{place}, is off by {error:.2g} of its spread, and {metadata.precision} allows {limit:g}"
@@ -57,5 +60,10 @@ def first_diverging_layer(exported: onnx.ModelProto, model: Model, metadata: Met
     return f"none of {len(names)} tensors diverges; the most is {worst[0]:.2g} of its spread, in {worst[1]}"
 
 
-def _error(expected: np.ndarray, got: np.ndarray) -> float:
-    return rms(got - expected) / spread_of(expected) if got.shape == expected.shape else np.inf
+def _error(expected: np.ndarray, got: np.ndarray, has_gains: bool) -> float:
+    if got.shape != expected.shape:
+        return np.inf
+    if has_gains:  # the graph does not keep them, so each channel is brought to the reference's size
+        wanted, given = (np.square(side, dtype=float).sum((2, 3), keepdims=True) for side in (expected, got))
+        got = got * np.sqrt(wanted / np.maximum(given, 1e-30))
+    return rms(got - expected) / spread_of(expected)

@@ -11,6 +11,8 @@ from detbake.export.passes.units import is_variable, maker_of
 from detbake.export.precision.int8.layout import MOVES_VALUES
 from detbake.graph.builder import Builder
 
+GAINED = ".gained"
+"""Ends the name of a map whose channels are those of the FP32 network's, each times a gain."""
 _SILU_FLOOR, _HARD_SWISH_FLOOR = -0.2785, -0.375
 _COMMUTES_WITH_GAIN = ("Relu", "LeakyRelu")
 
@@ -105,9 +107,7 @@ def fold_gains(graph: gs.Graph, scope: str) -> None:
             values = node.inputs[index].values
             scaled = values * mul.inputs[1].values.reshape(-1, *[1] * (values.ndim - 1))
             node.inputs[index] = gs.Constant(f"{node.name}.gained{index}", scaled)
-        for (
-            tensor
-        ) in chain:  # `validate --layers` pairs tensors by name, and these no longer hold the FP32 ones' values
-            tensor.name += ".gained"
+        for tensor in chain:
+            tensor.name += GAINED
         for reader in list(mul.outputs[0].outputs):
             reader.inputs[reader.inputs.index(mul.outputs[0])] = mul.inputs[0]
