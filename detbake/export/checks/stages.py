@@ -117,7 +117,7 @@ def _relevance(model: Model, references: Sequence[np.ndarray]) -> dict[str, np.n
 
     Where nothing scores, those maps are never read, and INT8 spends no precision on them.
     """
-    decoder, weights = model.decoder, {}
+    decoder, weights = model.decoder, dict[str, np.ndarray]()
     if not isinstance(decoder, GridDecoder):
         return {}
     for level in decoder.by_level(zip(decoder.head_names, references, strict=True)):
