@@ -30,16 +30,13 @@ class _Log(trt.ILogger):
 _LOG = _Log()  # TensorRT keeps the first logger that it is given
 
 
-def plan_kernels(model: bytes, capability: str | None = None) -> list[Kernel]:
-    """The kernels of a serialised ONNX model with fixed shapes, in their order, for any GPU or for one like "SM89"."""
+def plan_kernels(model: bytes) -> list[Kernel]:
+    """The kernels of a serialised ONNX model with fixed shapes, in their order."""
     _LOG.lines.clear()
     builder = trt.Builder(_LOG)
     network, config = builder.create_network(0), builder.create_builder_config()
     parser = trt.OnnxParser(network, _LOG)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    if capability:
-        config.num_compute_capabilities = 1
-        config.set_compute_capability(getattr(trt.ComputeCapability, capability), 0)
     if not parser.parse(model) or not builder.build_serialized_network(network, config):
         raise SystemExit("TensorRT-RTX could not build the model:\n" + "\n".join(_LOG.lines[-5:]))
     layers = [layer for layer in map(_LAYER.search, _LOG.lines) if layer and layer[2] not in ("wait", "signal")]

@@ -70,7 +70,7 @@ class Detector:
         tile: Also detect in overlapping tiles of each image, and merge the results, to find small objects.
         tile_size: A tile's size in the image's pixels, if not the input size.
         fast_decode: Decode a large JPEG at a half, a quarter or an eighth of its size, but no smaller than the input.
-            That is several times faster, and changes scores a little.
+            That is faster, and changes scores a little.
         multi_label: Whether a box may come out under several classes, in place of the exported setting.
         size: The input size, among those that a dynamic artifact takes.
         batch: The images in one run of a stream, among the batches that a dynamic artifact takes.

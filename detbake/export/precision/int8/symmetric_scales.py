@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -91,13 +91,13 @@ def choose_scalings(graph: gs.Graph, layers: Sequence[Layer], statistics: Statis
     own = {name: own_channels(each.tensor, len(each.histogram)) for name, each in activations.items()}
     apart: dict[str, tuple[float, Scaling]] = {}
     for name, each in activations.items():
-        channels, floor = own[name]
+        channels, _ = own[name]
         if channels.all():
-            scalings[name] = _best_alone(each, floor, typical)[1]
+            scalings[name] = _best_alone(each, typical, may_change=True)[1]
         elif channels.any() and each.takes_gains:
             curves[name] = each.histogram[~channels].sum(0) @ _curves()
         else:
-            apart[name] = _best_alone(each, floor_of(each.tensor), typical)
+            apart[name] = _best_alone(each, typical, may_change=not is_copy(each.tensor))
     groups = [[name for name in group if name not in scalings] for group in groups]
 
     def saving(group: list[str], name: str) -> float:
@@ -126,17 +126,17 @@ def _activations(layers: Sequence[Layer], statistics: Statistics) -> dict[str, _
     return {name: _Activation(*found, statistics) for name, found in readers.items()}
 
 
-def _best_alone(activation: _Activation, floor: float, typical: float) -> tuple[float, Scaling]:
-    """With a scale of its own. A copy is left as it is unless all its parts can be changed where they are made."""
+def _best_alone(activation: _Activation, typical: float, may_change: bool) -> tuple[float, Scaling]:
+    """With a scale of its own. A copy `may_change` only if all its parts can be changed where they are made."""
     plain = Scaling(_best_step(activation.histogram.sum(0) @ _curves(), typical))
-    channels = len(activation.histogram)
-    is_free = not is_copy(activation.tensor) or own_channels(activation.tensor, channels)[0].all()
-    others = _conditionings(activation, np.ones(channels, bool), floor, None, typical) if is_free else ()
-    return _best(activation, plain, others if activation.takes_gains else (), typical)
+    others = _conditionings(
+        activation, np.ones(len(activation.histogram), bool), floor_of(activation.tensor), None, typical
+    )
+    return _best(activation, plain, others if may_change and activation.takes_gains else (), typical)
 
 
 def _best(
-    activation: _Activation, plain: Scaling, others: Iterator[tuple[float, Scaling]] | tuple[()], typical: float
+    activation: _Activation, plain: Scaling, others: Iterable[tuple[float, Scaling]], typical: float
 ) -> tuple[float, Scaling]:
     """The error that the best saves over `plain`, less its price, and that scaling."""
     error = activation.error(plain)
