@@ -21,7 +21,8 @@ from detbake.core.output_kinds import OutputKind
 from detbake.core.outputs import check_outputs, is_stream, write_errors, writing
 from detbake.core.progress import track
 from detbake.deploy.artifact_files import sidecar_of
-from detbake.deploy.detector import Detector, warn_of_truncation
+from detbake.deploy.batches import warn_of_truncation
+from detbake.deploy.detector import Detector
 from detbake.images.gallery import ANNOTATED_IMAGE, Gallery
 from detbake.images.pages import split_pages
 from detbake.images.sources import list_images

@@ -1,15 +1,11 @@
 """`Detector`: images in, boxes in their own pixels out."""
 
-import ctypes
-import logging
 import os
 import threading
-import weakref
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from types import TracebackType
 from typing import Any, cast
@@ -21,7 +17,6 @@ from detbake.core.errors import DetbakeError, InputError
 from detbake.core.files import PathLike
 from detbake.core.metadata import Metadata
 from detbake.core.resources import usable_cores
-from detbake.core.served import from_served
 from detbake.core.settings import (
     Color,
     Device,
@@ -34,26 +29,23 @@ from detbake.core.settings import (
 )
 from detbake.core.tensors import Tensors
 from detbake.deploy.artifact_files import sidecar_of
+from detbake.deploy.batches import Item, named, run_in_batches, to_detections
+from detbake.deploy.forks import keep_across_forks, require_reopenable
 from detbake.deploy.opening import open_runner
 from detbake.deploy.read_ahead import Origin, look_ahead, origin_of, prepare_ahead, require_many
-from detbake.deploy.runner import Prepared, Rebuildable, Reopenable, Request, Runner, input_size, prepare_reduced
+from detbake.deploy.runner import Prepared, Rebuildable, Request, Runner, input_size, prepare_reduced
 from detbake.deploy.thresholds import (
     LEFT_OUT,
     ClassConf,
     ClassLike,
     Conf,
-    apply_thresholds,
     is_even,
     only_classes,
     with_conf,
 )
 from detbake.deploy.tiling import merge_tiles, tile_windows
-from detbake.images.pages import Page
 from detbake.images.reading import ImageLike, is_on_gpu, read_image
 
-log = logging.getLogger(__name__)
-
-_Item = tuple[Origin, Prepared]
 _FEW = 3
 """For so few batches, setting up more workers takes longer than it saves."""
 _LEAST_TILE = 32
@@ -150,7 +142,7 @@ class Detector:
         self._thresholds = np.full(len(self._names), float(self._conf))
         self._served = self._thresholds  # the lowest that any call has asked of the runner
         self._tile = self._reduce_for = None
-        _in_use.add(self)
+        keep_across_forks(self, attrgetter("_runner"))
 
     @property
     def runner(self) -> Runner:
@@ -293,7 +285,7 @@ class Detector:
         windows = tile_windows((pixels.shape[0], pixels.shape[1]), tile)
         crops = [pixels[top:bottom, left:right] for left, top, right, bottom in windows.tolist()]
         results = list(self._stream(crops, "rgb", None, False, thresholds))
-        return _named(merge_tiles(results, windows, self.metadata.nms.agnostic), origin)
+        return named(merge_tiles(results, windows, self.metadata.nms.agnostic), origin)
 
     def _stream(
         self,
@@ -311,33 +303,13 @@ class Detector:
             return runner.streaming() if is_bulk or at_rest else runner
 
         runner = current()
-        under_way: deque[tuple[list[_Item], Callable[[], Tensors]]] = deque()
-        batch: list[_Item] = []
-
-        def advance(leave: int) -> Iterator[Detections]:
-            if batch:
-                under_way.append((batch.copy(), current().submit([prepared for _, prepared in batch])))
-                batch.clear()
-            while len(under_way) > leave:
-                started, wait = under_way.popleft()
-                yield from self.collect(started, wait(), thresholds)
-
         workers, is_stable = min(max(usable_cores(), runner.depth // 2), 8), at_rest or isinstance(pictures, Sequence)
         ahead = prepare_ahead(
             pictures, partial(self._prepare, runner, color=color), is_stable, workers, workers + runner.batch_size
         )
         with closing(ahead):
-            for origin, prepared in ahead:
-                try:
-                    batch.append((origin, prepared()))
-                except InputError as error:
-                    if on_error is None:
-                        yield from advance(leave=0)
-                        raise
-                    on_error(error)
-                if len(batch) == runner.batch_size:
-                    yield from advance(leave=runner.depth - 1)
-        yield from advance(leave=0)
+            for batch, outputs in run_in_batches(ahead, current, on_error):
+                yield from self.collect(batch, outputs, thresholds)
 
     def close(self) -> None:
         """Free the session or the GPU's memory. Later calls raise DetbakeError."""
@@ -358,70 +330,23 @@ class Detector:
 
     def _adopt(self) -> None:
         """In a forked child, which has the parent's sessions and pools but none of their threads."""
-        inherited = self._runner
-        if not (isinstance(inherited, Reopenable) and inherited.survives_fork):
-            raise DetbakeError(
-                f"a Detector on {self.runtime} cannot be used in a forked child; create it in the child, and start "
-                'that with multiprocessing\'s "spawn" method'
-            )
+        inherited = require_reopenable(self._runner)
         self._runner = inherited.reopened(self._served if isinstance(inherited, Rebuildable) else self._thresholds)
         self._lock, self._process = threading.RLock(), os.getpid()
 
     def collect(
-        self, batch: Sequence[_Item], outputs: Tensors, thresholds: np.ndarray | None = None
+        self, batch: Sequence[Item], outputs: Tensors, thresholds: np.ndarray | None = None
     ) -> list[Detections]:
         """Turn a runner's outputs into each image's detections, at [C] `thresholds` or else the detector's own.
 
         Raises:
             InputError: Classes that are not wanted took rows of `max_det` that wanted ones may have needed.
         """
-        results, metadata = [], self.metadata
-        for row, (origin, prepared) in enumerate(batch):
-            if prepared.placement is None:
-                given = from_served(outputs, row, metadata, None)
-            else:
-                given = Detections.from_outputs(outputs, row, prepared.placement, metadata)
-            found = _named(apply_thresholds(given, self._thresholds if thresholds is None else thresholds), origin)
-            if found.truncated and len(found) < len(given) and not getattr(self._runner, "filters_classes", False):
-                raise InputError(
-                    f"{found.source or 'an image'} filled this model's limit of {len(given)} detections, partly with "
-                    "classes or scores that are not wanted, which it cannot leave out sooner; export it with a larger "
-                    "--max-det, or run an ONNX file that was exported with --target cpu"
-                )
-            results.append(found)
-        return results
-
-
-def _named(found: Detections, origin: Origin) -> Detections:
-    if isinstance(origin, Page):
-        return replace(found, source=str(origin.path), frame=origin.number)
-    return found if origin is None else replace(found, source=origin)
+        own, filters_classes = self._thresholds, getattr(self._runner, "filters_classes", False)
+        return to_detections(batch, outputs, self.metadata, own if thresholds is None else thresholds, filters_classes)
 
 
 def _on_host(image: ImageLike, color: Color | None) -> np.ndarray:
     if is_on_gpu(image):
         raise InputError("tiles are cut on the host; copy the frame there first")
     return read_image(image, color)
-
-
-_in_use: weakref.WeakSet[Detector] = weakref.WeakSet()
-
-
-def _keep_inherited_runners() -> None:
-    """Freeing a session joins its threads, which a forked child would wait for in vain, so it never frees one."""
-    for detector in _in_use:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(detector._runner))
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_inherited_runners)
-
-
-def warn_of_truncation(source: str | None, max_det: int) -> None:
-    """Log that `source` filled the limit of `max_det` detections. Call it once in a run."""
-    log.warning(
-        "%s filled the limit of %d detections, so objects may be missing from it and from any other result marked "
-        '"truncated"; export the model with a larger --max-det',
-        source,
-        max_det,
-    )

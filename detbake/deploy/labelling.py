@@ -8,7 +8,8 @@ from detbake.core.errors import InputError
 from detbake.core.files import PathLike
 from detbake.core.outputs import check_outputs
 from detbake.core.progress import track
-from detbake.deploy.detector import Detector, warn_of_truncation
+from detbake.deploy.batches import warn_of_truncation
+from detbake.deploy.detector import Detector
 from detbake.images.pages import split_pages
 from detbake.images.sources import list_images
 from detbake.labels.writing import PseudoLabels

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -35,10 +35,13 @@ if os.environ["ORT_DISABLE_TELEMETRY"] == "1":  # for a program that started onn
     ort.disable_telemetry_events()
 
 
-def open_session(model: bytes, device: Device, threads: int | None = None) -> tuple[ort.InferenceSession, str]:
+def open_session(
+    model: bytes, device: Device, threads: int | None = None, for_cpu: Callable[[], bytes] | None = None
+) -> tuple[ort.InferenceSession, str]:
     """Open a session, and say in words where it runs.
 
-    The `device` "auto" takes CUDA where it works, and gives the reason where it does not.
+    The `device` "auto" takes CUDA where it works, and gives the reason where it does not. On the CPU, the model that
+    `for_cpu` gives takes the place of `model`.
 
     Raises:
         DetbakeError: The `device` is "cuda", and that does not work.
@@ -51,7 +54,7 @@ def open_session(model: bytes, device: Device, threads: int | None = None) -> tu
             if device == "cuda":
                 raise DetbakeError(f"cannot run on CUDA: {error}") from error
             reason = f" ({error})"
-    return cpu_session(model, threads), f"{name} on the CPU{reason}"
+    return cpu_session(for_cpu() if for_cpu else model, threads), f"{name} on the CPU{reason}"
 
 
 def run_by_name(session: ort.InferenceSession, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

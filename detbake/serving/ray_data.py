@@ -22,7 +22,8 @@ from detbake.core.files import read_input
 from detbake.core.progress import track
 from detbake.core.resources import usable_cores
 from detbake.deploy.artifact_files import is_engine, read_engine, sidecar_of
-from detbake.deploy.detector import Detector, warn_of_truncation
+from detbake.deploy.batches import warn_of_truncation
+from detbake.deploy.detector import Detector
 from detbake.images.reading import Encoded
 from detbake.images.sources import list_images, only_images
 from detbake.serving.ledger import Ledger, locate

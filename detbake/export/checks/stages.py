@@ -32,7 +32,6 @@ HEAD_TOLERANCE: dict[Precision, float] = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.
 
 INT8's accuracy is judged on images elsewhere. Here it only has to be the same network.
 """
-_SCORING = ("classes", "quality")
 _BOX_TOLERANCE = 0.01
 """Pixels, plus 1e-4 of the box's extent: decode is FP32 on both sides, so only exp and sigmoid may differ."""
 _SCORE_TOLERANCE = 1e-3
@@ -124,7 +123,9 @@ def _relevance(model: Model, references: Sequence[np.ndarray]) -> dict[str, np.n
         maps = dict(level.values())
         if logits := [maps[name].max(1, keepdims=True).astype(float) for name in maps if name in decoder.score_heads]:
             scores = np.prod([1 / (1 + np.exp(-values.clip(min=-100))) for values in logits], axis=0)
-            weights |= {name: scores / rms(scores) for kind, (name, _) in level.items() if kind not in _SCORING}
+            weights |= {
+                name: scores / rms(scores) for kind, (name, _) in level.items() if kind not in decoder.scoring_kinds
+            }
     return weights
 
 

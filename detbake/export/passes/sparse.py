@@ -11,7 +11,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from detbake.export.passes.units import Unit, find_units, geometry_of, keeps_centered, maker_of, weights_of
+from detbake.export.passes.units import (
+    Unit,
+    find_units,
+    geometry_of,
+    is_depthwise,
+    keeps_centered,
+    maker_of,
+    weights_of,
+)
 from detbake.graph.builder import Builder
 from detbake.models.heads.grid import GridDecoder
 
@@ -23,10 +31,10 @@ def sparse_units(network: gs.Graph, decoder: GridDecoder) -> dict[str, tuple[Uni
     whole = set(decoder.head_names) - set(needs)
     claims: dict[str, tuple[int, int]] = {}
     for unit in reversed(find_units(network)):
-        name, geometry, (_, inputs, kernel, _) = unit.output.name, geometry_of(unit.conv), unit.conv.inputs[1].shape
+        name, geometry, kernel = unit.output.name, geometry_of(unit.conv), unit.conv.inputs[1].shape[2]
         wants = [claims.get(reader.name) for reader in unit.output.outputs] + ([needs[name]] if name in needs else [])
-        is_depthwise = inputs == 1 and geometry["group"] == unit.conv.inputs[1].shape[0]
-        fits = keeps_centered(unit.conv) and geometry["strides"] == [1, 1] and (geometry["group"] == 1 or is_depthwise)
+        is_simple = geometry["group"] == 1 or is_depthwise(unit.conv)
+        fits = keeps_centered(unit.conv) and geometry["strides"] == [1, 1] and is_simple
         if fits and name not in whole and wants and None not in wants:
             own, reaches = zip(*filter(None, wants), strict=True)
             if len(set(own)) == 1:

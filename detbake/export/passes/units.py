@@ -57,6 +57,11 @@ def geometry_of(conv: gs.Node) -> dict[str, Any]:
     return {name: conv.attrs.get(name, default) for name, default in usual.items()}
 
 
+def is_depthwise(conv: gs.Node) -> bool:
+    """Whether a convolution has several groups, each from one channel to one."""
+    return tuple(conv.inputs[1].shape[:2]) == (geometry_of(conv)["group"], 1) != (1, 1)
+
+
 def keeps_centered(conv: gs.Node) -> bool:
     """Whether a convolution's kernel is square, odd and dense, and padded by half its size."""
     height, width = conv.inputs[1].shape[2:]

@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 _IMAGES_FOR_RANGES = 32
 
 
-@yielding_threads()
 def lower_precision(
     network: gs.Graph, model: Model, metadata: Metadata, images: CalibrationImages | None, budget: Int8Budget
 ) -> tuple[gs.Graph, Quantization | None]:
@@ -42,6 +41,13 @@ def lower_precision(
     """
     if metadata.precision == "fp32":
         return network, None
+    with yielding_threads():
+        return _lowered(network, model, metadata, images, budget)
+
+
+def _lowered(
+    network: gs.Graph, model: Model, metadata: Metadata, images: CalibrationImages | None, budget: Int8Budget
+) -> tuple[gs.Graph, Quantization | None]:
     target = target_named(metadata.target)
     probe, rule = probe_images(metadata.size, 1), target.network_input(metadata)
     pixels = normalise(probe, metadata.preprocess)

@@ -57,10 +57,11 @@ class GridDecoder:
     @property
     def map_kinds(self) -> tuple[str, ...]:
         """The maps of one level, in order."""
-        return ("boxes", *self._scoring_kinds, *(field.name for field in self.fields))
+        return ("boxes", *self.scoring_kinds, *(field.name for field in self.fields))
 
     @property
-    def _scoring_kinds(self) -> tuple[str, ...]:
+    def scoring_kinds(self) -> tuple[str, ...]:
+        """The maps of a level that make its scores."""
         return ("classes", "quality") if self.score_rule.quality else ("classes",)
 
     @property
@@ -77,12 +78,12 @@ class GridDecoder:
     def score_heads(self) -> list[str]:
         """See `Decoder`."""
         kinds = {"sigmoid": ("classes", "quality"), "softmax": ("quality",), "none": ()}[self.score_rule.activation]
-        return self._names_of([kind for kind in self._scoring_kinds if kind in kinds])
+        return self._names_of([kind for kind in self.scoring_kinds if kind in kinds])
 
     @property
     def gate_heads(self) -> list[str]:
         """The maps that tell which positions can reach a threshold."""
-        return self._names_of(("quality",) if self.score_rule.is_gated_by_quality else self._scoring_kinds)
+        return self._names_of(("quality",) if self.score_rule.is_gated_by_quality else self.scoring_kinds)
 
     def _names_of(self, kinds: Sequence[str]) -> list[str]:
         return [f"head{level}_{kind}" for level in range(len(self.strides)) for kind in kinds]
@@ -140,7 +141,7 @@ class GridDecoder:
         for level, (maps, places) in enumerate(zip(self._with_peaks(heads), positions, strict=True)):
             rows = {kind: _rows(head)[:, places] if head.ndim == 4 else head[None] for kind, head in maps.items()}
             levels.append({kind: _by_cell(values, len(self.anchors[level])) for kind, values in rows.items()})
-            grid = maps[self._scoring_kinds[-1]].shape[2:]
+            grid = maps[self.scoring_kinds[-1]].shape[2:]
             down = places // grid[1]
             priors.append(self._priors(level, down, places - down * grid[1], grid, size))
             scores.append(keep_best(self._scores(levels[-1]), self.pairs_per_level, per_class=False, any_length=True))

@@ -51,13 +51,9 @@ class OnnxRunner:
         self.metadata, settings = request.settle(self.metadata)
         if settings is not None or self.metadata.compares_all_candidates:
             self._replace_nms(settings or self.metadata.nms)
-        self._session, self.description = _open(self._model, path, device, request.threads)
-        is_on_cpu = runs_on_cpu(self._session)
-        if is_on_cpu and self.metadata.any_batch:
-            self._take_one_image()
-            self._session = cpu_session(self._model, request.threads)
+        self._session, self.description = self._open(self._model_for_cpu)
         self._for_all_classes = self._model
-        self.batch_size = self.metadata.batch or (1 if is_on_cpu else wanted)
+        self.batch_size = self.metadata.batch or (1 if runs_on_cpu(self._session) else wanted)
         self._fitting = replace(self.metadata, size=input_size(self.metadata, request.size))
         self._threads = request.threads or usable_cores()
         self._pool: ThreadPoolExecutor | None = None
@@ -80,8 +76,22 @@ class OnnxRunner:
         runner._for_all_classes = runner._model
         if not is_even(thresholds):
             runner._add_class_thresholds(thresholds)
-        runner._session, runner.description = _open(runner._model, self._path, self._device, self._request.threads)
+        runner._session, runner.description = runner._open()
         return runner
+
+    def _open(self, for_cpu: Callable[[], bytes] | None = None) -> tuple[ort.InferenceSession, str]:
+        try:
+            return open_session(self._model, self._device, self._request.threads, for_cpu)
+        except DetbakeError:
+            raise
+        except Exception as error:
+            read_metadata(self._path)  # our own reader has the clear messages for files that are damaged or foreign
+            raise InputError(f"onnxruntime {ort.__version__} cannot load {self._path}: {error}") from error
+
+    def _model_for_cpu(self) -> bytes:
+        if self.metadata.any_batch:
+            self._take_one_image()
+        return self._model
 
     def _take_one_image(self) -> None:
         from detbake.graph.artifact import parse_artifact
@@ -158,13 +168,3 @@ def _result(future: Future[Tensors]) -> Tensors:
         return future.result()
     except CancelledError:
         raise DetbakeError("this Detector is closed") from None
-
-
-def _open(model: bytes, path: Path, device: Device, threads: int | None) -> tuple[ort.InferenceSession, str]:
-    try:
-        return open_session(model, device, threads)
-    except DetbakeError:
-        raise
-    except Exception as error:
-        read_metadata(path)  # our own reader has the clear messages for files that are damaged or foreign
-        raise InputError(f"onnxruntime {ort.__version__} cannot load {path}: {error}") from error

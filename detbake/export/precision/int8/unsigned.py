@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor
 
-from detbake.export.passes.units import Unit, find_units, is_variable, maker_of, take_over, weights_of
+from detbake.export.passes.units import Unit, find_units, is_depthwise, is_variable, maker_of, take_over, weights_of
 from detbake.export.passes.upsampling import repeats_pixels
 from detbake.export.precision.half import value_nodes
 from detbake.export.precision.int8.calibration import Calibration
@@ -62,7 +62,9 @@ class CpuScheme:
     def layers(self) -> list[Layer]:
         """See `Scheme`."""
         return [
-            replace(layer, rounds_output=not layer.is_linear, sums_pairs=not _is_depthwise(layer), tied=frozenset())
+            replace(
+                layer, rounds_output=not layer.is_linear, sums_pairs=not is_depthwise(layer.as_conv), tied=frozenset()
+            )
             for layer in find_layers(self.network)
         ]
 
@@ -121,10 +123,6 @@ class CpuScheme:
         for unit in find_units(graph.cleanup().toposort()):
             _keep_in_float(b, unit)
         return graph.cleanup().toposort()
-
-
-def _is_depthwise(layer: Layer) -> bool:
-    return tuple(layer.as_conv.inputs[1].shape[:2]) == (layer.conv.attrs.get("group", 1), 1) != (1, 1)
 
 
 def _fastest_float_start(calibration: Calibration) -> set[str]:
