@@ -42,3 +42,15 @@ def test_a_looped_file_keeps_its_batch_under_another_nms(exported):
     before, after = (outputs(each.SerializeToString(), IMAGES)[0] for each in (model, changed))
     assert (described.batch, described.nms_form) == (3, "static")
     assert (after > before).all()
+
+
+def test_a_fixed_batch_opens_one_session(exported, monkeypatch):
+    batched, opened, session = exported("fcos", batch=3), [], ort.InferenceSession
+
+    def counted(*arguments, **options):
+        opened.append(session(*arguments, **options))
+        return opened[-1]
+
+    monkeypatch.setattr(ort, "InferenceSession", counted)
+    Detector(batched, device="cpu")
+    assert [each.get_inputs()[0].shape[0] for each in opened] == [1]

@@ -10,6 +10,7 @@ from torch import nn
 from detbake.core.tensors import PIXELS
 from detbake.export.passes import rewrite, siblings
 from detbake.export.passes.fusing import join_pools_at_once, keep_small_convolutions, standardise_attention
+from detbake.export.passes.masks import masked_tensors, narrow_masks
 from detbake.export.passes.siblings import merge_heads, merge_siblings
 from detbake.export.precision.half import plan_half, to_half
 from detbake.export.tracing import trace
@@ -115,16 +116,26 @@ def test_heads_of_one_map_merge():
     assert convs_saved(heads(), merge_heads) == 2
 
 
+@pytest.mark.parametrize("hidden", [-1e9, -np.inf])
+def test_only_a_mask_before_a_softmax_is_narrowed(hidden):
+    before, after = graphs(network(lambda m, x: x.masked_fill(x < -0.1, hidden).softmax(1)), narrow_masks)
+    assert masked_tensors(before)
+    assert not plan_half(after, [X.numpy()]).fragile
+    _, pooled = graphs(network(lambda m, x: x.masked_fill(x < -0.1, hidden).amax(1, True)), narrow_masks)
+    assert plan_half(pooled, [X.numpy()]).fragile
+
+
 @pytest.mark.parametrize(
     ("module", "change", "saved"),
     [
         (csp(2), merge_siblings, 1),
+        (heads(), merge_heads, 2),
         (attention(32, True), standardise_attention, 2),
         (attention(64, False), standardise_attention, 2),
         (pyramid(), join_pools_at_once, 3),
         (wide(), keep_small_convolutions, 1),
     ],
-    ids=["siblings", "narrow keys", "scaled logits", "pools", "small convolution"],
+    ids=["siblings", "heads", "narrow keys", "scaled logits", "pools", "small convolution"],
 )
 def test_the_plan_has_fewer_kernels(module, change, saved, rtx):
     from rtx_plan import plan_kernels

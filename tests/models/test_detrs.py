@@ -5,11 +5,13 @@ import shutil
 import sys
 
 import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from detbake import Detector, InputError, export_onnx
+from detbake import Detector, InputError, export_onnx, validate
 from detbake.images.scenes import make_scene
 from detbake.models.loading import load_checkpoint
 from tests.support import detrs
@@ -61,6 +63,20 @@ def test_padding_is_masked_as_the_processor_masks_it(detr, target, exported):
     for shape in ((70, 128), (128, 50), (128, 128)):
         pixels = make_scene(shape, 5).pixels
         assert_same(detrs.detect(model, processor, pixels, CONF), detector(pixels, color="rgb"))
+
+
+def test_masked_attention_stays_in_fp16(detr, few_shapes, tmp_path, caplog):
+    folder, model, processor = detr
+    export_onnx(folder, tmp_path / "a.onnx", conf=CONF, precision="fp16", calib=few_shapes)
+    assert "FP16's range" not in caplog.text
+    graph = gs.import_onnx(onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "a.onnx")))
+    softmaxes = [node for node in graph.nodes if node.op == "Softmax" and node.name.startswith("network/")]
+    assert {node.outputs[0].dtype for node in softmaxes} == {np.dtype(np.float16)}
+    pixels = make_scene((70, 128), 5).pixels
+    found = Detector(tmp_path / "a.onnx")(pixels, color="rgb")
+    assert_same(detrs.detect(model, processor, pixels, CONF), found, pixels=2, score=0.02)  # FP16's usual tolerance
+    (link,) = validate(folder, tmp_path / "a.onnx", images=few_shapes / "01.png", layers=True).links
+    assert link.first_layer.startswith("none of")
 
 
 def test_a_shortest_edge_becomes_a_stated_size(tmp_path):

@@ -63,7 +63,7 @@ def scale_weights(op, index, factor, operand=1):
 def ruin_a_scale(graph, metadata):
     quantize = nodes(graph, "QuantizeLinear")[3]
     for node in (quantize, quantize.o()):
-        node.inputs[1] = gs.Constant(f"{node.name}.planted", np.asarray(node.inputs[1].values * np.float16(100)))
+        node.inputs[1] = gs.Constant(f"{node.name}.planted", np.asarray(node.inputs[1].values * np.float16(50)))
 
 
 def with_decoder(model, **changes):

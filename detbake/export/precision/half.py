@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor
 
+from detbake.export.passes.masks import HIDDEN, masked_tensors
 from detbake.export.passes.units import has_fixed_weights
 from detbake.export.precision.sensitive import sensitive_nodes, since_last_product
 from detbake.export.precision.simulator import Simulator, execute, is_opaque, operands_of
@@ -58,6 +59,7 @@ def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
     peaks: dict[str, float] = {}
     opaque: set[str] = set()
     coarse: set[str] = set()
+    masked = masked_tensors(graph)
 
     def measure(node: gs.Node, operands: list[Any]) -> list[Tensor]:
         results = execute(node, operands)
@@ -71,7 +73,8 @@ def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
             sums[node.name] += operands[0].mean((0, 2, 3)).cpu().numpy()
         for tensor, result in zip(node.outputs, results, strict=True):
             if result.is_floating_point() and result.numel():
-                peaks[tensor.name] = max(peaks.get(tensor.name, 0), -float(result.amin()), float(result.amax()))
+                shown = result.where(result > HIDDEN / 2, 0) if tensor.name in masked else result
+                peaks[tensor.name] = max(peaks.get(tensor.name, 0), -float(shown.amin()), float(shown.amax()))
         return results
 
     simulator = Simulator(graph)
@@ -81,7 +84,7 @@ def plan_half(graph: gs.Graph, inputs: Iterable[np.ndarray]) -> HalfPlan:
         count += 1
 
     def is_fragile(tensor: gs.Tensor, is_weight: bool) -> bool:
-        if isinstance(tensor, gs.Constant):
+        if isinstance(tensor, gs.Constant) and tensor.name not in masked:
             peak = float(np.abs(tensor.values).max(initial=0)) if tensor.dtype == np.float32 else 0
             return peak > _LARGEST_SAFE or (is_weight and 0 < peak < _SMALLEST_SAFE)
         peak = peaks.get(tensor.name, 0)

@@ -10,6 +10,7 @@ from detbake.core.metadata import Metadata
 from detbake.core.settings import Precision
 from detbake.export.passes import Pass
 from detbake.export.passes.fusing import join_pools_at_once, keep_small_convolutions, standardise_attention
+from detbake.export.passes.masks import narrow_masks
 from detbake.export.passes.siblings import merge_heads, merge_siblings
 from detbake.export.precision.half import HalfPlan
 from detbake.export.precision.int8.calibration import Scheme
@@ -38,7 +39,7 @@ class TensorRtTarget(Target):
             return passes
         if metadata.precision == "fp16":  # in INT8, merged layers would have to share their scales and their precision
             passes += [merge_heads, merge_siblings, keep_small_convolutions] if metadata.batch == 1 else [merge_heads]
-        return [*passes, standardise_attention, join_pools_at_once]
+        return [*passes, narrow_masks, standardise_attention, join_pools_at_once]
 
     def to_planes(self, b: Builder, images: gs.Tensor) -> gs.Tensor:
         """A cast, and then a transpose."""
