@@ -162,7 +162,9 @@ def exported(run_cache):
 @pytest.fixture
 def true_batches(monkeypatch):
     """`Detector` gives a graph whole batches, as it does on a GPU. On a CPU it would take one image at a time."""
-    monkeypatch.setattr("detbake.deploy.backends.onnxruntime.runner.runs_on_cpu", lambda session: False)
+    runner = "detbake.deploy.backends.onnxruntime.runner"
+    monkeypatch.setattr(f"{runner}.runs_on_cpu", lambda session: False)
+    monkeypatch.setattr(f"{runner}.OnnxRunner._model_for_cpu", None)
 
 
 @pytest.fixture(scope="session")

@@ -90,14 +90,15 @@ def test_slices_that_are_not_focus_stay():
 
 
 @pytest.mark.parametrize("activation", [nn.SiLU(), nn.LeakyReLU(0.1), nn.Identity()])
-@pytest.mark.parametrize("is_shared", [False, True])
-def test_a_split_moves_into_the_weights(activation, is_shared):
+@pytest.mark.parametrize("whole_is", ["unused", "concatenated", "computed on"])
+def test_a_split_moves_into_the_weights(activation, whole_is):
     def wiring(m, x):
         first, second = (whole := m.first(x)).split([2, 4], 1)
-        return torch.cat([m.second(second), first, *[whole] * is_shared], 1)
+        rest = {"unused": [], "concatenated": [whole, whole], "computed on": [whole.exp()]}[whole_is]
+        return torch.cat([m.second(second), first, *rest], 1)
 
     module = Wired(wiring, first=nn.Sequential(conv(3, 6, 3, 2), activation), second=conv(4, 4))
-    assert operators_after(split_weights, module)["Split"] == is_shared
+    assert operators_after(split_weights, module)["Split"] == (whole_is == "computed on")
 
 
 @pytest.mark.parametrize(("order", "kernel"), [(1, 1), (-1, 1), (1, 3)])

@@ -19,9 +19,13 @@ from detbake.export.passes.units import (
 from detbake.graph.builder import Builder
 
 
+def _joins_channels(node: gs.Node) -> bool:
+    return node.op == "Concat" and node.attrs["axis"] == 1
+
+
 def _units_before_a_split(graph: gs.Graph) -> Iterator[tuple[Unit, gs.Node]]:
     for unit in find_units(graph):
-        readers = unit.output.outputs
+        readers = [reader for reader in unit.output.outputs if not _joins_channels(reader)]
         if geometry_of(unit.conv)["group"] > 1 or len(readers) != 1 or unit.output in graph.outputs:
             continue
         split = readers[0]
@@ -39,7 +43,10 @@ _SPLIT = Condition(
 
 @graph_pass(needs=[FP32_WEIGHTS], leaves=[_SPLIT])
 def split_weights(graph: gs.Graph) -> None:
-    """Replace each convolution whose output is only split by channel by one convolution for each part."""
+    """Replace each convolution whose output is only split by channel by one convolution for each part.
+
+    A concatenation may read the whole output too, as onnxslim leaves it. It then takes the parts.
+    """
     while found := list(_units_before_a_split(graph)):  # a part may be split again
         for unit, split in found:
             _split(graph, unit, split)
@@ -49,6 +56,8 @@ def split_weights(graph: gs.Graph) -> None:
 def _split(graph: gs.Graph, unit: Unit, split: gs.Node) -> None:
     geometry, (weights, bias) = geometry_of(unit.conv), weights_of(unit.conv)
     parts = np.split(np.arange(len(bias)), split.inputs[1].values.cumsum()[:-1])
+    for concat in list(filter(_joins_channels, unit.output.outputs)):
+        concat.inputs = [part for t in concat.inputs for part in (split.outputs if t is unit.output else [t])]
     for number, (rows, output) in enumerate(zip(parts, list(split.outputs), strict=True)):
         conv = add_conv(graph, f"{unit.conv.name}.{number}", unit.conv.inputs[0], weights[rows], bias[rows], **geometry)
         take_over(unit.activate(graph, conv, f".{number}"), output)
@@ -56,7 +65,7 @@ def _split(graph: gs.Graph, unit: Unit, split: gs.Node) -> None:
 
 def _upsampled_concats(graph: gs.Graph) -> Iterator[tuple[gs.Node, gs.Node, int, int]]:
     """Each concatenation that only 1x1 convolutions read, with its Resize, that one's side, and its channels."""
-    for concat in [node for node in graph.nodes if node.op == "Concat" and node.attrs["axis"] == 1]:
+    for concat in [node for node in graph.nodes if _joins_channels(node)]:
         readers, resizes = list(concat.outputs[0].outputs), [maker_of(part, "Resize") for part in concat.inputs]
         sides = [side for side, resize in enumerate(resizes) if resize is not None]
         if len(resizes) != 2 or len(sides) != 1 or not readers or not all(map(_is_pointwise, readers)):
