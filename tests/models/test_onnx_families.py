@@ -155,13 +155,16 @@ def test_yolo12_and_one_channel(config, channels, batch, upstream, tmp_path):
 
     torch.manual_seed(0)
     module = DetectionModel(config, channels, nc=3, verbose=False)
-    image = make_scene((128, 128), 1).pixels
-    planes = cv2.cvtColor(image / np.float32(255), cv2.COLOR_RGB2GRAY)[..., None] if channels == 1 else image / 255
-    pixels = torch.tensor(planes, dtype=torch.float32).permute(2, 0, 1)[None]
+    # Norms fitted to fewer scenes make the network so steep that FP32's own rounding fails the export's check.
+    images = [make_scene((128, 128), seed).pixels for seed in range(8)]
+    scaled = [image / np.float32(255) for image in images]
+    planes = [cv2.cvtColor(each, cv2.COLOR_RGB2GRAY)[..., None] for each in scaled] if channels == 1 else scaled
+    scenes = torch.tensor(np.stack(planes)).permute(0, 3, 1, 2).contiguous()
+    image, pixels = images[1], scenes[1:2]
     for norm in (layer for layer in module.modules() if isinstance(layer, torch.nn.BatchNorm2d)):
         norm.momentum = 1.0
     with torch.no_grad():
-        module.train()(torch.cat([pixels, torch.rand_like(pixels)]))
+        module.train()(scenes)
         module.eval().model[-1].export, module.model[-1].format = True, "onnx"
         table = module(pixels)[0]
     torch.onnx.export(module, pixels, tmp_path / "a.onnx", opset_version=17, dynamo=False)
