@@ -79,7 +79,7 @@ def _errors(
 def _steepest_rise(exported: onnx.ModelProto, errors: Mapping[str, float]) -> str:
     """Of the tensors in `errors`, the one whose error most exceeds that of the tensors it is computed from."""
     carried: dict[str, float] = {}
-    rises = {}
+    rises: dict[str, float] = {}
     for node in exported.graph.node:
         before = max((carried.get(name, 0) for name in node.input), default=0)
         carried |= {name: errors.get(name, before) for name in node.output}
