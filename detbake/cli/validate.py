@@ -34,7 +34,7 @@ def validate(
     expected: Annotated[
         Path | None, Option(metavar="FILE", help="Your own pipeline's detections, as JSON Lines or COCO results.")
     ] = None,
-    layers: Annotated[bool, Option("--layers", help="Find the first tensor that diverges in each ONNX file.")] = False,
+    layers: Annotated[bool, Option("--layers", help="Find the tensor where each ONNX file diverges.")] = False,
     min_agreement: Annotated[float, Option(help="The least that INT8 must reach.")] = DEFAULT_MIN_AGREEMENT,
     report: ReportOption = None,
     json_file: JsonOption = None,

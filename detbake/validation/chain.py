@@ -64,7 +64,7 @@ def validate(
         images: A folder of images, or a list of them.
         data: Labels, as for `evaluate`, which add mAP.
         expected: Detections from your own pipeline, as JSON Lines or COCO results, to compare each artifact with too.
-        layers: Find the first tensor that diverges in each ONNX file.
+        layers: Find the tensor where each ONNX file diverges.
         min_agreement: The least agreement that INT8 must reach.
         set: As for `export_onnx`. These values replace those that an artifact stores.
         family: As for `export_onnx`.
