@@ -27,9 +27,9 @@ def after_stage(stage: Stage, link: Link, loaded: LoadedCheckpoint) -> str:
             "export again with --calib images that are like these, or with --precision fp16; --layers names the layer"
         )
     if stage == "network" and metadata.precision == "fp16":
-        return "add --layers to find the first tensor that diverges, or export again with --precision fp32"
+        return "add --layers to find the tensor where it diverges, or export again with --precision fp32"
     if stage == "network":
-        return "export again, and add --layers to find the first tensor that diverges"
+        return "export again, and add --layers to find the tensor where it diverges"
     return "export again, and leave the file and its metadata unedited. If a fresh export fails too, report a bug"
 
 

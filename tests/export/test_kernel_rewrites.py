@@ -120,6 +120,8 @@ def test_heads_of_one_map_merge():
 def test_only_a_mask_before_a_softmax_is_narrowed(hidden):
     before, after = graphs(network(lambda m, x: x.masked_fill(x < -0.1, hidden).softmax(1)), narrow_masks)
     assert masked_tensors(before)
+    (where,) = (node for node in after.nodes if node.op == "Where")
+    assert where.inputs[1].values == -3e4
     assert not plan_half(after, [X.numpy()]).fragile
     _, pooled = graphs(network(lambda m, x: x.masked_fill(x < -0.1, hidden).amax(1, True)), narrow_masks)
     assert plan_half(pooled, [X.numpy()]).fragile
